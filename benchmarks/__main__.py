@@ -1,0 +1,71 @@
+"""python -m benchmarks [--gpu] [--only PART] [key=value ...]"""
+
+import argparse
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+from benchmarks.compare import compare
+from benchmarks.growth import measure_growth
+from benchmarks.sample import plan
+from benchmarks.streams import measure_streams
+from cl_sweep.errors import UserError
+from cl_sweep.model.loading import choose_device, load_tokenizer
+from cl_sweep.provenance import library_versions
+
+PARTS = ("compare", "streams", "growth")
+QWEN3_SHAPE = {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compares cl_sweep with Trainer and PEFT. See docs/performance.md.")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for a run, such as compute.compile=true")
+    parser.add_argument("--gpu", action="store_true", help="Qwen3-0.6B's shape with random weights, and larger samples")
+    parser.add_argument("--only", choices=PARTS, action="append")
+    parser.add_argument("--rounds", type=int, default=1, help="how often the comparison goes through the tasks")
+    options = parser.parse_intermixed_args()
+    overrides = ["model=smollm2_135m", "eval.split=dev", *["compute.device=cuda"] * options.gpu, *options.overrides]
+    parts = options.only or PARTS
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = plan(*overrides)
+        device = choose_device(run.settings.compute.device)
+        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+        print(f"{machine}, {run.settings.compute.threads or torch.get_num_threads()} threads, {library_versions()}")
+        if options.gpu:
+            assert run.model_folder is not None
+            _save_random_qwen3(run.model_folder, Path(folder))
+            overrides.append(f"model.path={folder}")
+        if "compare" in parts:
+            train_batches, score_batches, score_batch_size = (60, 7, 64) if options.gpu else (4, 3, 16)
+            compare(plan(*overrides), train_batches, score_batches, score_batch_size, options.rounds)
+        if "streams" in parts:
+            measure_streams(overrides, repeats=10 if options.gpu else 1, project=options.gpu)
+        if "growth" in parts:
+            measure_growth()
+
+
+def _save_random_qwen3(tokenizer_folder: Path, folder: Path) -> None:
+    torch.manual_seed(0)
+    Qwen3ForCausalLM(Qwen3Config(**QWEN3_SHAPE)).to(torch.bfloat16).save_pretrained(folder)
+    load_tokenizer(tokenizer_folder).save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,116 @@
+"""Training and scoring, three ways. Each contender has a process of its own, and they take turns task by task."""
+
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from benchmarks.contenders import GROUPED, OURS, PADDING_FREE, USUAL, Contender, make_contender
+from benchmarks.peak import matmul_peak, packed_flops
+from benchmarks.sample import Sample, encoded_tasks, scoring_sample, training_sample
+from cl_sweep.console import aligned
+from cl_sweep.runs.planned import PlannedRun
+
+_contender: Contender
+
+
+@dataclass
+class Timing:
+    load_seconds: float
+    seconds: list[float] = field(default_factory=list)  # for each turn
+    peak_bytes: int = 0
+    outputs: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds)
+
+
+def compare(run: PlannedRun, train_batches: int, score_batches: int, score_batch_size: int, rounds: int) -> None:
+    _, tasks = encoded_tasks(run)
+    samples = {
+        "train": [training_sample(task, run.settings.train.batch_size, train_batches) for task in tasks],
+        "score": [scoring_sample(task, score_batch_size, score_batches) for task in tasks],
+    }
+    peak = matmul_peak(run)
+    training = _race(run, "train", (USUAL, GROUPED, PADDING_FREE, OURS), samples["train"] * rounds, score_batch_size)
+    scoring = _race(run, "score", (USUAL, GROUPED, OURS), samples["score"] * rounds, score_batch_size)
+    peak = max(peak, matmul_peak(run))
+
+    tuned = min((GROUPED, PADDING_FREE), key=lambda name: training[name].total)
+    columns = {"(a) usual": (USUAL, USUAL), "(b) tuned": (tuned, GROUPED), OURS: (OURS, OURS)}
+    trained, scored = [training[name] for name, _ in columns.values()], [scoring[name] for _, name in columns.values()]
+    figures = {
+        "training, s": [timing.total for timing in trained],
+        "scoring, s": [timing.total for timing in scored],
+        "whole (load, train, score), s": [
+            a.load_seconds + a.total + b.total for a, b in zip(trained, scored, strict=True)
+        ],
+        "peak memory in training, GB": [timing.peak_bytes / 1e9 for timing in trained],
+        "peak memory in scoring, GB": [timing.peak_bytes / 1e9 for timing in scored],
+    }
+    rows = [["", *columns, "(a)/ours", "(b)/ours"]]
+    rows += [[name, *(f"{x:.2f}" for x in (a, b, ours, a / ours, b / ours))] for name, (a, b, ours) in figures.items()]
+    print("\n".join(aligned(rows)))
+    print(
+        f"(b) trains {tuned}: " + ", ".join(f"{name} {training[name].total:.1f} s" for name in (GROUPED, PADDING_FREE))
+    )
+    for phase, timings in (("train", trained), ("score", scored)):
+        ours = timings[-1]
+        for name, other in zip(("(a)", "(b)"), timings, strict=False):
+            ratios = [theirs / mine for theirs, mine in zip(other.seconds, ours.seconds, strict=True)]
+            print(f"{phase}: {name}/ours by turn: {', '.join(f'{ratio:.2f}' for ratio in ratios)}")
+        flops = rounds * packed_flops(run, samples[phase], backward=phase == "train") / ours.total
+        count = sum(len(sample.shuffled) for sample in samples[phase])
+        print(
+            f"{phase}: {count} examples; {flops / 1e9:.0f} GFLOP/s, {flops / peak:.0%} of the matmul peak of {peak / 1e9:.0f}"
+        )
+    same = sum(output == scored[0].outputs[key] for key, output in scored[-1].outputs.items())
+    print(f"{same} of {len(scored[-1].outputs)} greedy outputs equal those of (a)")
+
+
+def _race(
+    run: PlannedRun, phase: str, names: Sequence[str], samples: list[Sample], batch_size: int
+) -> dict[str, Timing]:
+    with ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
+        timings = {
+            name: Timing(worker.submit(_load, name, run, batch_size).result()) for name, worker in workers.items()
+        }
+        # Compiled code needs to have met every shape; eager code needs only its threads and buffers.
+        few = samples[0].grouped[-2:]
+        for sample in samples if run.settings.compute.compile else [Sample("warm-up", few, few)]:
+            for worker in workers.values():
+                worker.submit(_turn, phase, sample).result()
+        for turn, sample in enumerate(samples):
+            print(f"{phase}: turn {turn + 1} of {len(samples)}", file=sys.stderr, flush=True)
+            for name in names if turn % 2 else reversed(names):
+                seconds, timings[name].peak_bytes, outputs = workers[name].submit(_turn, phase, sample).result()
+                timings[name].seconds.append(seconds)
+                timings[name].outputs |= outputs or {}
+    return timings
+
+
+def _load(name: str, run: PlannedRun, batch_size: int) -> float:
+    global _contender
+    started = time.perf_counter()
+    _contender = make_contender(name, run, batch_size)
+    return time.perf_counter() - started
+
+
+def _turn(phase: str, sample: Sample) -> tuple[float, int, Any]:
+    started = time.perf_counter()
+    outputs = getattr(_contender, phase)(sample)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        return time.perf_counter() - started, torch.cuda.max_memory_allocated(), outputs
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, outputs

@@ -1,0 +1,126 @@
+"""The stacks that are compared. Each trains on a sample and scores a sample."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, PrinterCallback, Trainer, TrainingArguments
+
+from benchmarks.sample import Sample
+from cl_sweep.build import build_learner
+from cl_sweep.data.batches import scoring_batches
+from cl_sweep.data.encoding import Encoded
+from cl_sweep.model.loading import choose_device, choose_precision, load_backbone, load_tokenizer
+from cl_sweep.runner import learning_rate
+from cl_sweep.runs.planned import PlannedRun
+
+USUAL, GROUPED, PADDING_FREE, OURS = "usual", "grouped by length", "padding-free", "cl_sweep"
+USUAL_SCORING_BATCH = 8  # Trainer's default
+
+
+class Contender(Protocol):
+    def train(self, sample: Sample) -> None: ...
+
+    def score(self, sample: Sample) -> dict[str, str]: ...
+
+
+def make_contender(name: str, run: PlannedRun, tuned_scoring_batch: int) -> Contender:
+    return Ours(run) if name == OURS else UsualStack(run, name, tuned_scoring_batch)
+
+
+class Ours:
+    def __init__(self, run: PlannedRun) -> None:
+        assert run.model_folder is not None
+        self.settings = run.settings.train
+        self.learner = build_learner(run.settings, load_tokenizer(run.model_folder), run.model_folder)
+
+    def train(self, sample: Sample) -> None:
+        optimizer, size = self.learner.new_optimizer(), self.settings.batch_size
+        starts = range(0, len(sample.shuffled), size)
+        for step, start in enumerate(starts, 1):
+            lr = learning_rate(self.settings, step, len(starts))
+            self.learner.step(sample.shuffled[start : start + size], optimizer, lr, dropout_seed=step)
+
+    def score(self, sample: Sample) -> dict[str, str]:
+        outputs: dict[str, str] = {}
+        for rows in scoring_batches(sample.shuffled, self.learner.score_tokens):
+            batch = [sample.shuffled[row] for row in rows]
+            outputs.update(zip((example.id for example in batch), self.learner.generate(batch), strict=True))
+        return outputs
+
+
+class UsualStack:
+    """transformers' Trainer, PEFT and `generate`."""
+
+    def __init__(self, run: PlannedRun, name: str, tuned_scoring_batch: int) -> None:
+        assert run.model_folder is not None
+        self.name, self.settings, lora = name, run.settings, run.settings.lora
+        self.scoring_batch = USUAL_SCORING_BATCH if name == USUAL else tuned_scoring_batch
+        self.device = choose_device(run.settings.compute.device)
+        self.precision = choose_precision(run.settings.model.precision, self.device)
+        if run.settings.compute.threads:
+            torch.set_num_threads(run.settings.compute.threads)
+        self.tokenizer = load_tokenizer(run.model_folder)
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.r,
+            lora_alpha=lora.alpha,
+            lora_dropout=lora.dropout,
+            target_modules=list(lora.targets),
+        )
+        self.model = get_peft_model(load_backbone(run.model_folder, self.precision), config).to(self.device)
+
+    def train(self, sample: Sample) -> None:
+        train = self.settings.train
+        self.model.config.use_cache = False  # also what makes transformers keep flattened examples apart
+        rows = [
+            {"input_ids": [*item.prompt, *item.answer], "labels": [*[-100] * len(item.prompt), *item.answer]}
+            for item in (sample.grouped if self.name == GROUPED else sample.shuffled)
+        ]
+        collator = DataCollatorWithFlattening() if self.name == PADDING_FREE else DataCollatorForSeq2Seq(self.tokenizer)
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = TrainingArguments(
+                output_dir=folder,
+                per_device_train_batch_size=train.batch_size,
+                num_train_epochs=1,
+                learning_rate=train.lr,
+                warmup_steps=train.warmup_steps,
+                max_grad_norm=train.clip,
+                weight_decay=train.weight_decay,
+                train_sampling_strategy="sequential",  # the sample is already shuffled or grouped
+                bf16=self.precision == "bf16",
+                use_cpu=self.device.type == "cpu",
+                save_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+            )
+            trainer = Trainer(self.model, arguments, data_collator=collator, train_dataset=rows)
+            trainer.remove_callback(PrinterCallback)
+            trainer.train()
+
+    @torch.no_grad()
+    def score(self, sample: Sample) -> dict[str, str]:
+        self.model.eval()
+        examples = sample.shuffled if self.name == USUAL else sample.grouped
+        outputs: dict[str, str] = {}
+        for start in range(0, len(examples), self.scoring_batch):
+            batch = examples[start : start + self.scoring_batch]
+            outputs.update(zip((example.id for example in batch), self._generate(batch), strict=True))
+        return outputs
+
+    def _generate(self, batch: Sequence[Encoded]) -> list[str]:
+        prompts = {"input_ids": [list(example.prompt) for example in batch]}
+        inputs: Any = self.tokenizer.pad(prompts, padding_side="left", return_tensors="pt").to(self.device)
+        tokens = self.model.generate(
+            **inputs,
+            do_sample=False,
+            use_cache=True,
+            max_new_tokens=batch[0].max_new_tokens,
+            eos_token_id=self.tokenizer.eos_token_id,
+            pad_token_id=self.tokenizer.pad_token_id,
+        )
+        texts = self.tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return [text.strip() for text in texts]

@@ -1,0 +1,57 @@
+"""The real examples that every contender gets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.trainer_pt_utils import get_length_grouped_indices
+
+from cl_sweep.build import encode_tasks
+from cl_sweep.data.encoding import Encoded, EncodedTask
+from cl_sweep.data.streams import load_task
+from cl_sweep.model.loading import load_tokenizer
+from cl_sweep.runs.planned import PlannedRun
+from cl_sweep.seeds import shuffled
+from cl_sweep.sweep.compose import Composer
+from cl_sweep.sweep.grid import expand
+from cl_sweep.sweep.plan import plan_runs
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The same examples twice: as they come from a shuffle, and in batches of similar length."""
+
+    task: str
+    shuffled: list[Encoded]
+    grouped: list[Encoded]
+
+
+def plan(*overrides: str) -> PlannedRun:
+    [run] = plan_runs(expand(Composer(), list(overrides), multirun=False).points, download=True)
+    return run
+
+
+def encoded_tasks(run: PlannedRun) -> tuple[Any, list[EncodedTask]]:
+    assert run.model_folder is not None
+    tokenizer = load_tokenizer(run.model_folder)
+    tasks = [load_task(run.settings, name) for name in run.settings.tasks]
+    return tokenizer, encode_tasks(run.settings, tasks, tokenizer, run.model_folder)
+
+
+def training_sample(task: EncodedTask, batch_size: int, batches: int) -> Sample:
+    """Grouping a small sample would pad far more than grouping a whole task, so the whole task is grouped first."""
+    lengths = [example.length for example in task.train]
+    order = get_length_grouped_indices(lengths, batch_size, generator=torch.Generator().manual_seed(0))
+    return _spread_over_lengths(task.name, [task.train[row] for row in order], batch_size, batches)
+
+
+def scoring_sample(task: EncodedTask, batch_size: int, batches: int) -> Sample:
+    return _spread_over_lengths(task.name, sorted(task.scored, key=lambda item: -len(item.prompt)), batch_size, batches)
+
+
+def _spread_over_lengths(task: str, examples: list[Encoded], batch_size: int, count: int) -> Sample:
+    batches = [examples[start : start + batch_size] for start in range(0, len(examples) - batch_size + 1, batch_size)]
+    batches.sort(key=lambda batch: -sum(example.length for example in batch))
+    count = min(count, len(batches))
+    grouped = [example for at in range(count) for example in batches[int((at + 0.5) * len(batches) / count)]]
+    return Sample(task, shuffled(grouped, "benchmark"), grouped)

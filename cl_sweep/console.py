@@ -1,0 +1,54 @@
+"""The terminal, and the log lines that go to it. Text is never read as markup."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from rich.console import Console
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class ConsoleHandler(logging.Handler):
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno >= logging.ERROR:
+            print(f"{self.prefix}Error: {message}", file=sys.stderr, flush=True)
+        elif record.levelno >= logging.WARNING:
+            console.print(f"{self.prefix}Warning: {message}", style="yellow")
+        elif record.levelno >= logging.INFO:
+            console.print(self.prefix + message)
+
+
+def log_to_console(prefix: str = "") -> None:
+    logger = logging.getLogger("cl_sweep")
+    logger.handlers = [ConsoleHandler(prefix)]
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    logging.getLogger("hydra").setLevel(logging.CRITICAL)  # it logs the errors that it also raises
+
+
+def aligned(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
+    """Rows as lines of columns: the first few to the left, the numbers after them to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if at < text_columns else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,1 @@
+"""From sources to tasks to token ids."""

@@ -1,0 +1,37 @@
+"""Which examples go together: seeded batches for training, length-sorted ones for scoring."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from cl_sweep.data.encoding import Encoded
+from cl_sweep.seeds import shuffled
+
+
+def count_steps(examples: int, batch_size: int, epochs: int) -> int:
+    return epochs * math.ceil(examples / batch_size)
+
+
+def nth_batch(examples: Sequence[Encoded], batch_size: int, index: int, *key: int | str) -> list[Encoded]:
+    """Batch `index` (from 0) of endless epochs, each shuffled anew. An epoch's last batch may be short."""
+    epoch, within = divmod(index, count_steps(len(examples), batch_size, epochs=1))
+    order = _epoch_order(len(examples), (*key, epoch))
+    return [examples[row] for row in order[within * batch_size : (within + 1) * batch_size]]
+
+
+@lru_cache(maxsize=4)
+def _epoch_order(size: int, key: tuple[int | str, ...]) -> list[int]:
+    return shuffled(range(size), *key)
+
+
+def scoring_batches(examples: Sequence[Encoded], token_budget: int) -> list[list[int]]:
+    """Row numbers, longest prompts first, in batches whose padded cache stays within the budget."""
+    batches: list[list[int]] = []
+    room = 0
+    for row in sorted(range(len(examples)), key=lambda row: -len(examples[row].prompt)):
+        if room == 0:
+            room = max(1, token_budget // (len(examples[row].prompt) + examples[row].max_new_tokens))
+            batches.append([])
+        batches[-1].append(row)
+        room -= 1
+    return batches

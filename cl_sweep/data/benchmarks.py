@@ -1,0 +1,105 @@
+"""The published benchmarks: where their files are, and how they read. docs/data.md has the credits."""
+
+import json
+import tomllib
+from abc import ABC, abstractmethod
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from cl_sweep.config import DataSettings
+from cl_sweep.data.download import fetch
+from cl_sweep.data.tasks import Example, Task, label_set
+
+
+@cache
+def _catalogue() -> dict[str, dict[str, dict[str, str]]]:
+    return tomllib.loads(files("cl_sweep.data").joinpath("benchmark_files.toml").read_text(encoding="utf-8"))
+
+
+class Benchmark(ABC):
+    key: str
+
+    @property
+    def entries(self) -> dict[str, dict[str, str]]:
+        return _catalogue()[self.key]
+
+    def task_names(self) -> list[str]:
+        return list(self.entries)
+
+    def checksums(self, task: str, split: str) -> dict[str, str]:
+        return {name: self.entries[task][name] for name in ("train", split)}
+
+    def load(self, task: str, split: str, data: DataSettings) -> Task:
+        examples, notes = {}, []
+        for name, checksum in self.checksums(task, split).items():
+            other_way_out = ", or score on eval.split=dev" if name == "test" else ""
+            content = fetch(self.path(task, name), checksum, data.mirror, data.cache, other_way_out)
+            instruction, rows = self.parse(json.loads(content))
+            examples[name] = tuple(row for row in rows if row.references)
+            if left_out := len(rows) - len(examples[name]):
+                notes.append(f"{task}: {left_out} rows of {name} have no answer and are left out")
+        has_labels = self.has_labels(task)
+        return Task(
+            name=task,
+            instruction=instruction,
+            metric="exact_match" if has_labels else "rouge_l",
+            labels=label_set(examples["train"]) if has_labels else (),
+            train=examples["train"],
+            scored=examples[split],
+            notes=tuple(notes),
+        )
+
+    @abstractmethod
+    def path(self, task: str, split: str) -> str: ...
+
+    @abstractmethod
+    def has_labels(self, task: str) -> bool: ...
+
+    @abstractmethod
+    def parse(self, document: Any) -> tuple[str, list[Example]]:
+        """The instruction and the rows. A row without an answer has no references."""
+
+
+class LongSequence(Benchmark):
+    key = "long_sequence"
+    ROOT = "WoodScene/AimMerging/5bf254169a2ead4dff12978ab07b2357f0966ab7/data_longsequence"
+    NO_LABEL = "-"
+
+    def path(self, task: str, split: str) -> str:
+        return f"{self.ROOT}/{split}/{task}_T5.json"
+
+    def has_labels(self, task: str) -> bool:
+        return True
+
+    def parse(self, document: Any) -> tuple[str, list[Example]]:
+        # Each input is already a whole prompt; the template puts these pieces back together unchanged.
+        instruction = document[0]["input"].partition("\n")[0]
+        return instruction, [
+            Example(
+                id=row["id"],
+                input=row["input"].partition("\n")[2].removesuffix("\nAnswer:"),
+                references=() if row["output"] == self.NO_LABEL else (row["output"],),
+            )
+            for row in document
+        ]
+
+
+class SuperNI(Benchmark):
+    key = "superni"
+    ROOT = "circle-hit/SAPT/52a52b920324c656bdb6dac08e43dc600ba22f21/CL_Benchmark/SuperNI"
+    LABEL_TASKS = ("task363", "task875", "task1687")
+
+    def path(self, task: str, split: str) -> str:
+        return f"{self.ROOT}/{self.entries[task]['folder']}/{split}.json"
+
+    def has_labels(self, task: str) -> bool:
+        return task in self.LABEL_TASKS
+
+    def parse(self, document: Any) -> tuple[str, list[Example]]:
+        examples = []
+        for row in document["Instances"]:
+            answers = [row["output"]] if isinstance(row["output"], str) else row["output"]
+            references = tuple(answer.strip() for answer in answers if answer.strip())
+            examples.append(Example(row["id"], row["input"], references))
+        return document["Definition"][0].strip(), examples

@@ -1,0 +1,1 @@
+"""The backbone and its adapter. `files` and `tiny` import no torch, so that planning stays quick."""

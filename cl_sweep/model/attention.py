@@ -1,0 +1,65 @@
+"""Causal attention over a packed row. A sequence's keys are gathered for it alone, so it cannot see another.
+
+Queries, keys and values all have the shape (tokens, heads, head size).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from cl_sweep.model.engine import Layout
+from cl_sweep.model.packing import padded_slots, round_up, to_device
+
+# The CPU kernel computes masked scores too, so a long sequence is taken in pieces that stop at their last key.
+PIECE_TOKENS = 128
+
+
+class PaddedAttention:
+    """One call for the whole batch: the fewest kernel launches, for a GPU."""
+
+    def __init__(self, layout: Layout, device: torch.device, width_multiple: int = 1) -> None:
+        width = round_up(max(map(len, layout.slots)), width_multiple)
+        scatter = np.zeros_like(layout.tokens)
+        for row, slots in enumerate(layout.slots):
+            scatter[slots] = row * width + np.arange(len(slots))
+        self.gather = to_device(padded_slots(layout.slots, width), device)
+        self.scatter = to_device(scatter, device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        q, k, v = (
+            part.index_select(0, self.gather.flatten()).unflatten(0, self.gather.shape).transpose(1, 2)
+            for part in (query, key, value)
+        )
+        # Padding follows the real tokens, so causality hides it.
+        attended = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return attended.transpose(1, 2).flatten(0, 1).index_select(0, self.scatter)
+
+
+class PiecewiseAttention:
+    """A call for each stretch of new tokens, against the keys up to its end: the least arithmetic, for a CPU."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        keys, self.masks, covered = [], [], 0
+        for slots in layout.slots:
+            # Slots are handed out in order, so those that no earlier sequence had are this one's last.
+            for start in range(int((slots < covered).sum()), len(slots), PIECE_TOKENS):
+                end = min(start + PIECE_TOKENS, len(slots))
+                keys.append(slots[:end])
+                self.masks.append(torch.full((end - start, end), -torch.inf, device=device).triu(start + 1))
+            covered = max(covered, slots[-1] + 1)
+        self.gather = to_device(np.concatenate(keys), device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        queries = query[None].split([mask.shape[0] for mask in self.masks], dim=1)
+        keys, values = (
+            part.index_select(0, self.gather)[None].split([mask.shape[1] for mask in self.masks], dim=1)
+            for part in (key, value)
+        )
+        outputs = [
+            scaled_dot_product_attention(
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=mask.to(q.dtype), enable_gqa=True
+            ).transpose(1, 2)
+            for q, k, v, mask in zip(queries, keys, values, self.masks, strict=True)
+        ]
+        return torch.cat(outputs, dim=1).squeeze(0)

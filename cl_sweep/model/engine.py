@@ -1,0 +1,54 @@
+"""What the fast path and the plain path both offer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from cl_sweep.data.encoding import Encoded
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the tokens of some sequences stand in a flat input."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    slots: list[np.ndarray]  # for each sequence, the place of each of its tokens
+
+
+@dataclass(frozen=True)
+class AnswerStates:
+    """One row for each answer token of a batch, example after example."""
+
+    hidden: Tensor  # the final hidden states
+    features: Tensor  # the least from which the engine can give the logits
+
+
+class Engine(Protocol):
+    name: str
+
+    def layout(self, batch: Sequence[Encoded]) -> Layout: ...
+
+    def answer_logits(self, batch: Sequence[Encoded], layout: Layout) -> Tensor:
+        """The logits that predict each answer token, with gradients."""
+
+    def logits(self, features: Tensor) -> Tensor: ...
+
+    def generate(self, batch: Sequence[Encoded]) -> list[list[int]]:
+        """Each example's argmax continuation, without the stop token."""
+
+    def probe(self, batch: Sequence[Encoded], generate: bool) -> tuple[AnswerStates, list[list[int]]]: ...
+
+
+def teacher_forced(example: Encoded) -> tuple[int, ...]:
+    """The stop token is only ever a target, never an input."""
+    return example.prompt + example.answer[:-1]
+
+
+def answer_slots(batch: Sequence[Encoded], layout: Layout) -> np.ndarray:
+    return np.concatenate(
+        [slots[len(example.prompt) - 1 :] for example, slots in zip(batch, layout.slots, strict=True)]
+    )

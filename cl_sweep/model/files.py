@@ -1,0 +1,112 @@
+"""Finding a model's files, and naming the model by their content."""
+
+import hashlib
+import json
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from cl_sweep.config import ModelSettings
+from cl_sweep.errors import UserError, first_line
+from cl_sweep.files import write_atomically
+from cl_sweep.model.tiny import TINY_PATH, tiny_folder
+
+log = logging.getLogger(__name__)
+
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+SMALL_FILES = ["config.json", "*token*.json", "tokenizer.model", "vocab.json", "merges.txt"]
+WAY_OUT = "Check the name and the network, give a folder as model.path=, or try model=smollm2_135m or model=tiny."
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    fingerprint: str
+    revision: str | None  # the hub's commit
+
+
+def model_name(model: ModelSettings) -> str:
+    return Path(model.path.removeprefix("builtin:")).name
+
+
+def find_model(model: ModelSettings, cache: Path) -> ModelFiles | None:
+    """The model if it is on this machine, or None if it has yet to be downloaded. No network is used."""
+    if model.path == TINY_PATH:
+        return _identify(tiny_folder(cache), cache, revision=None)
+    folder = Path(model.path).expanduser()
+    if folder.is_dir():
+        return _identify(folder.resolve(), cache, revision=None)
+    if folder.is_absolute() or model.path.startswith(".") or model.path.count("/") > 1 or folder.exists():
+        raise UserError(
+            f"model.path={model.path} is not a folder. Give a model's folder, or a hub name such as org/name."
+        )
+
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(UserError, ValueError):  # half a download, or a name that the hub will refuse in its own words
+        config = try_to_load_from_cache(model.path, "config.json", revision=model.revision)
+        if isinstance(config, str):
+            return _identify(Path(config).parent, cache, revision=Path(config).parent.name)
+    return None
+
+
+def fetch_model(model: ModelSettings, cache: Path) -> ModelFiles:
+    if found := find_model(model, cache):
+        return found
+
+    from huggingface_hub import snapshot_download
+
+    log.info("Downloading %s", model.path)
+    try:
+        for patterns in (["model*.safetensors", "model.safetensors.index.json"], ["pytorch_model*.bin*"]):
+            folder = Path(snapshot_download(model.path, revision=model.revision, allow_patterns=SMALL_FILES + patterns))
+            if _weight_files(folder):
+                break
+    except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
+        raise UserError(f"Cannot get the model {model.path}: {first_line(error)}.\n{WAY_OUT}") from error
+    return _identify(folder, cache, revision=folder.name)
+
+
+def _identify(folder: Path, cache: Path, revision: str | None) -> ModelFiles:
+    return ModelFiles(folder, fingerprint(folder, cache), revision)
+
+
+def fingerprint(folder: Path, cache: Path) -> str:
+    tokenizer = next((list(names) for names in TOKENIZERS if all((folder / name).is_file() for name in names)), [])
+    names = ["config.json", *(_weight_files(folder) or [WEIGHTS[0]]), *(tokenizer or TOKENIZERS[0])]
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise UserError(
+            f"{folder} is not a whole model: it lacks {missing[0]}. Give a folder that save_pretrained wrote."
+        )
+    if (folder / "tokenizer_config.json").is_file():
+        names.append("tokenizer_config.json")
+    digests = {name: _file_digest(folder / name, cache) for name in names}
+    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+
+def _weight_files(folder: Path) -> list[str]:
+    for name in WEIGHTS:
+        if (folder / name).is_file():
+            return [name]
+        if (index := folder / f"{name}.index.json").is_file():
+            try:
+                return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            except (ValueError, KeyError) as error:
+                raise UserError(f"{index} is damaged. Fetch the model again.") from error
+    return []
+
+
+def _file_digest(path: Path, cache: Path) -> str:
+    """Remembered while the file is untouched, since weights take seconds to read."""
+    stat = path.stat()
+    key = f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+    memo = cache / "digests" / hashlib.sha256(key.encode()).hexdigest()
+    if memo.is_file() and len(remembered := memo.read_text()) == 64:
+        return remembered
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):  # a read-only cache only costs time
+        write_atomically(memo, digest.encode())
+    return digest

@@ -1,0 +1,191 @@
+"""The model behind one interface: it takes a step, answers, and is probed. It knows nothing of tasks or replay."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, kl_div
+
+from cl_sweep.config import ComputeSettings, TrainSettings
+from cl_sweep.data.encoding import Encoded
+from cl_sweep.errors import is_out_of_memory
+from cl_sweep.model.adapter import Adapter
+from cl_sweep.model.decoder import why_not_packed
+from cl_sweep.model.engine import Engine, Layout, teacher_forced
+from cl_sweep.model.loading import DTYPES
+from cl_sweep.model.packed import PackedEngine
+from cl_sweep.model.packing import pack, to_device
+from cl_sweep.model.plain import PlainEngine
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SCORE_TOKENS = {"cpu": 4096, "cuda": 65536}
+
+
+@dataclass(frozen=True)
+class Probed:
+    """For each probe: its states at the gold answer's positions and, if asked for, its greedy output."""
+
+    hidden: list[Tensor]
+    features: list[Tensor]
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
+class Measures:
+    """For each probe, averaged over its gold answer's positions."""
+
+    loss: list[float]
+    entropy: list[float]
+    kl: list[float]  # KL(snapshot ‖ now) of the next token
+
+
+class Learner:
+    def __init__(self, adapter: Adapter, tokenizer: Any, train: TrainSettings, compute: ComputeSettings) -> None:
+        self.adapter = adapter
+        self.tokenizer = tokenizer
+        self.train = train
+        self.compute = compute
+        self.device = adapter.weights.device
+        self.score_tokens = compute.score_tokens or SCORE_TOKENS[self.device.type]
+
+        model = adapter.model.get_base_model()
+        self.precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
+        self.why_plain = "compute.path=plain" if compute.path == "plain" else why_not_packed(model.config)
+        self.engine: Engine = (
+            PlainEngine(model, tokenizer.eos_token_id)
+            if self.why_plain
+            else PackedEngine(model, tokenizer.eos_token_id, compute.compile, compute.cuda_graphs)
+        )
+
+    @property
+    def weights(self) -> Tensor:
+        """All trainable weights, as one vector."""
+        return self.adapter.weights
+
+    def set_weights(self, weights: Tensor) -> None:
+        self.adapter.weights.data.copy_(weights)
+
+    def new_optimizer(self) -> torch.optim.Optimizer:
+        fused = self.compute.fused_optimizer
+        return torch.optim.AdamW([self.weights], weight_decay=self.train.weight_decay, foreach=False, fused=fused)
+
+    def step(
+        self,
+        batch: Sequence[Encoded],
+        optimizer: torch.optim.Optimizer,
+        lr: float,
+        dropout_seed: int,
+        penalty: Callable[[Tensor], Tensor | None] | None = None,
+    ) -> tuple[float, float]:
+        """One optimiser step. Returns the loss, with any penalty, and the step's Euclidean length."""
+        loss = self.accumulate_gradient(batch, dropout_seed)
+        if penalty and (extra := penalty(self.weights)) is not None:
+            extra.backward()
+            loss = loss + extra.detach()
+        torch.nn.utils.clip_grad_norm_([self.weights], self.train.clip)
+        before = self.weights.detach().clone()
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+        # Summed in float64: in float32, a CPU's norm of a million weights is off in the fifth digit.
+        l2 = torch.linalg.vector_norm(self.weights.detach() - before, dtype=torch.float64)
+        loss_value, l2_value = torch.stack([loss.double(), l2]).tolist()  # the step's one wait for the device
+        return loss_value, l2_value
+
+    def accumulate_gradient(self, batch: Sequence[Encoded], dropout_seed: int | None) -> Tensor:
+        """Leaves the gradient of the mean loss over all answer tokens in the adapter, however the batch is split."""
+        whole = pack(batch, [teacher_forced(example) for example in batch])
+        target_count = sum(len(example.answer) for example in batch)
+
+        def backward(rows: range) -> Tensor:
+            part = [batch[row] for row in rows]
+            layout = self.engine.layout(part)
+            if dropout_seed is not None:
+                self.adapter.set_dropout(dropout_seed, len(whole.tokens), self._places_in(whole, rows, layout))
+            targets = to_device(np.concatenate([example.answer for example in part]), self.device)
+            logits = self.engine.answer_logits(part, layout)
+            loss = cross_entropy(logits.float(), targets, reduction="sum") / target_count
+            loss.backward()
+            return loss.detach()
+
+        try:
+            losses = self._in_parts(len(batch), self.compute.micro_batch_size, backward, self.adapter.gradient.zero_)
+        finally:
+            self.adapter.clear_dropout()
+        return torch.stack(losses).sum()
+
+    def fisher(self, examples: Sequence[Encoded]) -> Tensor:
+        """The diagonal empirical Fisher: the mean squared gradient of each answer's log-likelihood, without dropout."""
+        total = torch.zeros_like(self.adapter.gradient)
+        for example in examples:
+            self.accumulate_gradient([example], dropout_seed=None)
+            total += (self.adapter.gradient * len(example.answer)) ** 2
+        return total / len(examples)
+
+    @torch.no_grad()
+    def generate(self, batch: Sequence[Encoded]) -> list[str]:
+        parts = self._in_parts(len(batch), None, lambda rows: self.engine.generate([batch[row] for row in rows]))
+        return [self._text(tokens) for part in parts for tokens in part]
+
+    @torch.no_grad()
+    def probe(self, batch: Sequence[Encoded], generate: bool) -> Probed:
+        parts = self._in_parts(len(batch), None, lambda rows: self.engine.probe([batch[row] for row in rows], generate))
+        lengths = [len(example.answer) for example in batch]
+        return Probed(
+            hidden=list(torch.cat([states.hidden for states, _ in parts]).split(lengths)),
+            features=list(torch.cat([states.features for states, _ in parts]).split(lengths)),
+            outputs=[self._text(tokens) for _, outputs in parts for tokens in outputs],
+        )
+
+    @torch.no_grad()
+    def measure(self, batch: Sequence[Encoded], features: Sequence[Tensor], snapshot: Sequence[Tensor]) -> Measures:
+        """`snapshot` holds earlier features of the batch's first few examples, or of none."""
+        lengths = [len(example.answer) for example in batch]
+        logits = self.engine.logits(torch.cat([part.to(self.device) for part in (*features, *snapshot)]))
+        now, before = logits.float().log_softmax(-1).tensor_split([sum(lengths)])
+        targets = to_device(np.concatenate([example.answer for example in batch]), self.device)
+
+        def means(per_position: Tensor, count: int) -> list[float]:
+            return [part.mean().item() for part in per_position.cpu().split(lengths[:count])] if count else []
+
+        return Measures(
+            loss=means(-now.gather(1, targets[:, None]), len(batch)),
+            entropy=means(torch.special.entr(now.exp()).sum(-1), len(batch)),
+            kl=means(kl_div(now[: len(before)], before, log_target=True, reduction="none").sum(-1), len(snapshot)),
+        )
+
+    def distance(self, before: Sequence[Tensor], now: Sequence[Tensor]) -> float:
+        difference = torch.cat(list(now)).float() - torch.cat(list(before)).to(self.device).float()
+        return torch.linalg.vector_norm(difference, dtype=torch.float64).item()
+
+    def _places_in(self, whole: Layout, rows: range, layout: Layout) -> Tensor:
+        """For each token of a part's layout, the same token's place in the whole batch."""
+        places = np.zeros_like(layout.tokens)
+        for row, slots in zip(rows, layout.slots, strict=True):
+            places[slots] = whole.slots[row]
+        return to_device(places, self.device)
+
+    def _in_parts(
+        self, count: int, size: int | None, work: Callable[[range], T], reset: Callable[[], Any] = lambda: None
+    ) -> list[T]:
+        """Works through `count` examples, starting over with halved parts whenever memory runs out."""
+        size = min(size or count, count)
+        while True:
+            reset()
+            try:
+                return [work(range(start, min(start + size, count))) for start in range(0, count, size)]
+            except RuntimeError as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback keeps the failed attempt's tensors alive.
+            size = (size + 1) // 2
+            torch.cuda.empty_cache()
+            log.info("Out of memory: taking this batch %d examples at a time", size)
+
+    def _text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()

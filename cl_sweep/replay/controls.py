@@ -1,0 +1,92 @@
+"""Timing controls: a given number of passes in each task, at steps that ignore the model."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count, islice, takewhile
+from typing import Any
+
+from pydantic import validate_call
+
+from cl_sweep.config import STRICT, ClockSettings
+from cl_sweep.errors import UserError
+from cl_sweep.replay.prober import Prober
+from cl_sweep.replay.seams import Decision, Schedule, Stage, Step
+from cl_sweep.seeds import shuffled
+
+
+class Timetable(Schedule, ABC):
+    def __init__(self) -> None:
+        self.due: Counter[int] = Counter()
+
+    def start_task(self, stage: Stage) -> None:
+        # Passes that round to the same step follow one another, so the budget is always spent in full.
+        self.due = Counter(max(1, round_half_up(step)) for step in self.steps(stage)) if stage.memory else Counter()
+
+    def after_step(self, step: Step, prober: Prober) -> Decision:
+        return Decision(passes=self.due[step.number])
+
+    @abstractmethod
+    def steps(self, stage: Stage) -> list[float]: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"due": dict(self.due)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.due = Counter(state["due"])
+
+
+def round_half_up(value: float) -> int:
+    return int(value + 0.5)
+
+
+def budget(stage: Stage) -> int:
+    if stage.budget is None:
+        raise UserError("This method needs a number of passes: set method.passes=6, say, or method.match=gate.")
+    return stage.budget
+
+
+class UniformSteps(Timetable):
+    def steps(self, stage: Stage) -> list[float]:
+        passes = budget(stage)
+        return [j * stage.steps / (passes + 1) for j in range(1, passes + 1)]
+
+
+class RandomSteps(Timetable):
+    def steps(self, stage: Stage) -> list[float]:
+        order = shuffled(range(1, stage.steps + 1), stage.seed, "replay steps", stage.name)
+        return [order[j % len(order)] for j in range(budget(stage))]
+
+
+class LastStep(Timetable):
+    def steps(self, stage: Stage) -> list[float]:
+        return [stage.steps] * budget(stage)
+
+
+class StepLadder(Timetable):
+    """The clock's ladder with a day of `calibration_steps` optimiser steps."""
+
+    @validate_call(config=STRICT)
+    def __init__(self, clock: ClockSettings) -> None:
+        super().__init__()
+        self.clock = clock
+
+    def steps(self, stage: Stage) -> list[float]:
+        if stage.budget is None:
+            days = self._days() if self.clock.ladder == "doubling" else self.clock.ladder
+            return list(
+                takewhile(lambda step: step <= stage.steps, (day * self.clock.calibration_steps for day in days))
+            )
+        # As with uniform steps, the pass after the last would fall on the task's end.
+        *used, unused = islice(self._days(), stage.budget + 1)
+        return [day / unused * stage.steps for day in used]
+
+    def _days(self) -> Iterator[float]:
+        """The ladder, and beyond the end of a list, further rungs at its last gap."""
+        ladder = self.clock.ladder
+        if ladder == "doubling":
+            yield from (2**rung for rung in count())
+        else:
+            yield from ladder
+            gap = ladder[-1] - (0, *ladder)[-2]
+            yield from (ladder[-1] + gap * beyond for beyond in count(1))

@@ -1,0 +1,28 @@
+"""Experience replay: a share of every batch comes from the memory."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field, validate_call
+
+from cl_sweep.config import STRICT, Positive
+from cl_sweep.data.batches import nth_batch
+from cl_sweep.data.encoding import Encoded
+from cl_sweep.replay.seams import BatchSource, Stage
+
+
+class MixedBatches(BatchSource):
+    """Memory examples are added to the batch, so the current task gets the same steps and data as in other methods."""
+
+    acts_in_first_task = False
+
+    @validate_call(config=STRICT)
+    def __init__(self, share: Annotated[Positive, Field(lt=1)]) -> None:
+        self.share = share
+
+    def replayed(self, stage: Stage, step: int) -> Sequence[Encoded]:
+        if not stage.memory:
+            return ()
+        count = max(1, round(stage.train.batch_size * self.share / (1 - self.share)))
+        draws = range((step - 1) * count, step * count)
+        return [nth_batch(stage.memory, 1, draw, stage.seed, "mixed", stage.name)[0] for draw in draws]

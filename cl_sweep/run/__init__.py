@@ -1,0 +1,1 @@
+"""Carrying out one planned run: its lock, log, checkpoints, progress and result."""

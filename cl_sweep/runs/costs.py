@@ -1,0 +1,24 @@
+"""What a part of a run cost."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class HasLength(Protocol):
+    @property
+    def length(self) -> int: ...
+
+
+@dataclass
+class Cost:
+    """Tokens are whole examples (prompt, answer and stop token), whatever padding or sharing computed them."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+    def add(self, batch: Iterable[HasLength], seconds: float, steps: int = 1) -> None:
+        self.steps += steps
+        self.tokens += sum(example.length for example in batch)
+        self.seconds += seconds

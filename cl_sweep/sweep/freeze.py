@@ -1,0 +1,27 @@
+"""A copy of the code for queued jobs, so that editing the checkout or a plug-in cannot change them."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from cl_sweep.files import write_atomically
+from cl_sweep.provenance import PACKAGE, source_files
+from cl_sweep.runs.identity import digest
+from cl_sweep.runs.planned import PlannedRun
+
+
+class FrozenCode:
+    def __init__(self, runs: Sequence[PlannedRun], config_dirs: Sequence[Path], root: Path) -> None:
+        paths = {path.relative_to(PACKAGE.parent): path for path in source_files()}
+        packages = {target.partition(".")[0] for run in runs for target in run.identity["method"].get("plugins", {})}
+        for folder in config_dirs if packages else ():
+            # The modules beside a plug-in come too, since it may import them.
+            for path in (*folder.glob("*.py"), *(path for name in packages for path in (folder / name).rglob("*.py"))):
+                paths.setdefault(path.relative_to(folder), path)
+        self.files = {name: path.read_bytes() for name, path in paths.items()}
+        self.folder = root / digest({str(name): hashlib.sha256(data).hexdigest() for name, data in self.files.items()})
+
+    def write(self) -> None:
+        for name, content in self.files.items():
+            if not (self.folder / name).is_file():
+                write_atomically(self.folder / name, content)

@@ -1,0 +1,56 @@
+"""What a SLURM job does: one run, and then the decision whether to requeue."""
+
+import logging
+import os
+import signal
+
+from cl_sweep.console import log_to_console
+from cl_sweep.run.execute import Outcome, execute
+from cl_sweep.run.signals import StopRequest, stop_on_signals
+from cl_sweep.runs.planned import PlannedRun
+from cl_sweep.sweep import cluster
+
+log = logging.getLogger(__name__)
+
+
+def run_job(run: PlannedRun) -> None:
+    """Leaves by SystemExit unless the run finished, so that SLURM does not record it as COMPLETED."""
+    log_to_console()
+    # These handlers replace submitit's, which ignore TERM and requeue three times at most.
+    with stop_on_signals() as stop:
+        log.info("%s", run.name)
+        outcome = execute(run, stop, in_job=True)
+        if outcome.state == "interrupted":
+            try:
+                _requeue_if_due(run, outcome, stop)
+            except cluster.ClusterError as error:
+                log.error("%s Submit the sweep again to go on.", error)
+            raise SystemExit(stop.exit_code)
+    if outcome.state == "failed":
+        raise SystemExit(1)
+
+
+def _requeue_if_due(run: PlannedRun, outcome: Outcome, stop: StopRequest) -> None:
+    env = os.environ
+    in_array = "SLURM_ARRAY_JOB_ID" in env
+    job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if in_array else env["SLURM_JOB_ID"]
+    job = cluster.job(job_id)
+    if job is None or job.restarts > int(env.get("SLURM_RESTART_COUNT", 0)):
+        return  # SLURM, or somebody, has requeued it already
+    # A cancelled job gets the same TERM as a pre-empted one; only SLURM can tell them apart.
+    out_of_time = job.reason == "TimeLimit" or (signal.SIGUSR2 in stop.signals and job.state == "RUNNING")
+    if not (job.preempted or out_of_time):
+        return
+
+    idle_marker = run.folder.path / f".idle-{job_id}"
+    if outcome.progressed:
+        idle_marker.unlink(missing_ok=True)
+    elif not job.preempted:
+        if idle_marker.exists():
+            cause = "Twice in a row, the time limit came before any work was done. Raise launcher.minutes."
+            log.error("%s", cause)
+            run.folder.write_state("failed", cause)
+            return
+        idle_marker.touch()
+    log.info("Requeueing job %s", job_id)
+    cluster.requeue(job_id)

@@ -1,0 +1,135 @@
+"""From a grid to its runs being done, submitted or listed. Returns the program's exit code."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from cl_sweep.console import counted
+from cl_sweep.errors import UserError
+from cl_sweep.run.signals import stop_on_signals
+from cl_sweep.runs.locks import exclusive
+from cl_sweep.runs.planned import PlannedRun
+from cl_sweep.sweep import cluster
+from cl_sweep.sweep.grid import Grid
+from cl_sweep.sweep.local import run_locally
+from cl_sweep.sweep.plan import fetch_data, plan_runs
+from cl_sweep.sweep.status import Status, status_lines, statuses, tally
+
+log = logging.getLogger(__name__)
+
+SUBMIT_PATIENCE_SECONDS = 600
+
+
+def launch(grid: Grid, config_dirs: Sequence[Path]) -> int:
+    settings = grid.points[0].settings
+    if len({(repr(point.settings.launcher), point.settings.dry_run) for point in grid.points}) > 1:
+        raise UserError("A sweep has one launcher and one dry_run. Start a sweep for each value.")
+    on_slurm = _goes_to_slurm(grid)
+    runs = plan_runs(grid.points, download=not settings.dry_run)
+    if settings.dry_run:
+        return _list(runs, on_slurm, config_dirs)
+    fetch_data([run for run in runs if not run.folder.is_finished])
+    return _submit(runs, config_dirs) if on_slurm else _run_here(runs, grid.is_sweep)
+
+
+def stage(grid: Grid) -> int:
+    runs = plan_runs(grid.points, download=True)
+    fetch_data(runs)
+    for path, folder in dict.fromkeys((run.settings.model.path, run.model_folder) for run in runs):
+        log.info("Model %s is in %s", path, folder)
+    tasks = {task for run in runs for task in run.settings.tasks}
+    log.info("The files of %s are checked; the cache is %s", counted(len(tasks), "task"), runs[0].settings.data.cache)
+    log.info("%s can now start without a network.", counted(len(runs), "run"))
+    return 0
+
+
+def _goes_to_slurm(grid: Grid) -> bool:
+    settings = grid.points[0].settings
+    if settings.launcher.kind == "slurm":
+        if not (settings.dry_run or cluster.answers()):
+            raise UserError("No SLURM cluster answers `scontrol ping` here. Go to a login node, or use launcher=local.")
+        return True
+    return settings.launcher.kind == "auto" and grid.is_sweep and cluster.answers()
+
+
+def _list(runs: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path]) -> int:
+    found = _statuses(runs)
+    for line in status_lines(found):
+        log.info("%s", line)
+    if any(run.model_folder is None for run in runs):
+        log.info("A run's hash is known once its model is here; `stage` fetches it.")
+    pending = [run for run, status in zip(runs, found, strict=True) if status.needs_start]
+    log.info("Dry run: %s would start %s.", counted(len(pending), "run"), "on SLURM" if on_slurm else "on this machine")
+    if on_slurm and pending:
+        from cl_sweep.sweep.slurm import Submitter
+
+        log.info("\n%s", Submitter(pending, config_dirs).script())
+    return 0
+
+
+def _run_here(runs: Sequence[PlannedRun], is_sweep: bool) -> int:
+    found = _statuses(runs)
+    if not is_sweep and found[-1].is_active:
+        raise UserError(
+            f"{runs[-1].name} is already {found[-1].state}: {found[-1].detail}.\nLet it finish, or stop it."
+        )
+    pending = _pending(runs, found)
+    if pending:
+        if is_sweep:
+            log.info("Running %s on this machine.", counted(len(pending), "run"))
+        for run in pending:
+            run.write_config()  # so that `status` knows of the runs that are still to come
+        with stop_on_signals() as stop:
+            run_locally(pending, stop)
+        if stop:
+            return stop.exit_code
+        if len(runs) == 1 and not runs[0].folder.is_finished:
+            return 1  # it has just said why
+    return _conclude(runs)
+
+
+def _submit(runs: Sequence[PlannedRun], config_dirs: Sequence[Path]) -> int:
+    from cl_sweep.sweep.slurm import Submitter, follow
+
+    settings = runs[0].settings
+    # Two submissions at once would both find the same runs unsent.
+    with exclusive(settings.output_dir / ".submit.lock", SUBMIT_PATIENCE_SECONDS, "Another submission is under way."):
+        found = _statuses(runs)
+        if pending := _pending(runs, found):
+            references = {run.reference.folder for run in pending if run.reference}
+            log.info("Submitting %s to SLURM.", counted(len(pending), "run"))
+            queued = [status.job_id for status in found if status.job_id and status.folder in references]
+            Submitter(pending, config_dirs).submit(queued)
+    if not settings.launcher.wait:
+        log.info("To see where things stand: python -m cl_sweep status %s", _where(runs))
+        return 0
+    log.info("Waiting. Ctrl-C ends the wait, and leaves the jobs running.")
+    follow(runs)
+    return _conclude(runs)
+
+
+def _statuses(runs: Sequence[PlannedRun]) -> list[Status]:
+    return statuses([run.folder for run in runs])
+
+
+def _pending(runs: Sequence[PlannedRun], found: Sequence[Status]) -> list[PlannedRun]:
+    if skipped := [status for status in found if not status.needs_start]:
+        log.info("Skipping %s.", tally(skipped))
+    return [run for run, status in zip(runs, found, strict=True) if status.needs_start]
+
+
+def _conclude(runs: Sequence[PlannedRun]) -> int:
+    found = _statuses(runs)
+    log.info("")
+    for line in status_lines(found):
+        log.info("%s", line)
+    if any(status.state == "finished" for status in found):
+        log.info("For the tables: python -m cl_sweep tables %s", _where(runs))
+    return int(any(status.state != "finished" and not status.is_active for status in found))
+
+
+def _where(runs: Sequence[PlannedRun]) -> str:
+    folders = dict.fromkeys(run.settings.study_dir for run in runs)
+    here = Path.cwd()
+    return shlex.join(str(path.relative_to(here) if path.is_relative_to(here) else path) for path in folders)

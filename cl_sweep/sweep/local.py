@@ -1,0 +1,117 @@
+"""Runs on this machine: one after another, or with a worker process on each GPU."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+
+from cl_sweep.console import log_to_console
+from cl_sweep.run.execute import execute
+from cl_sweep.run.signals import StopRequest, stop_on_signals
+from cl_sweep.runs.planned import PlannedRun
+
+log = logging.getLogger(__name__)
+
+
+def run_locally(runs: Sequence[PlannedRun], stop: StopRequest) -> None:
+    devices = _devices(runs)
+    if len(devices) > 1 and len(runs) > 1:
+        log.info("Running on this machine, with a worker on each of the GPUs %s.", ", ".join(devices))
+        _run_on_workers(runs, devices, stop)
+        return
+    if devices:
+        os.environ["CUDA_VISIBLE_DEVICES"] = devices[0]
+    for number, run in enumerate(runs, 1):
+        if stop:
+            break
+        log.info("%s%s", f"\n[{number}/{len(runs)}] " * (len(runs) > 1), run.name)
+        execute(run, stop)
+
+
+def _devices(runs: Sequence[PlannedRun]) -> Sequence[str]:
+    settings = runs[0].settings
+    if settings.launcher.devices:
+        return settings.launcher.devices
+    if len(runs) == 1 or settings.compute.device not in ("auto", "cuda"):
+        return ()
+    import torch
+
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+class Worker:
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.run: PlannedRun | None = None
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(device, theirs))
+        self.process.start()
+        theirs.close()
+
+
+def _run_on_workers(runs: Sequence[PlannedRun], devices: Sequence[str], stop: StopRequest) -> None:
+    waiting, workers = list(runs), [Worker(device) for device in devices[: len(runs)]]
+    try:
+        while (waiting and not stop) or any(worker.run for worker in workers):
+            for worker in workers:
+                if stop:
+                    worker.process.terminate()  # it saves, and then answers
+                elif worker.run is None and (run := _next_ready(waiting, workers)):
+                    waiting.remove(run)
+                    worker.run = run
+                    with suppress(OSError):  # a dead worker is found below
+                        worker.connection.send(run)
+            ready = wait([worker.connection for worker in workers if worker.run], timeout=0.5)
+            for at, worker in enumerate(workers):
+                if worker.run and worker.connection in ready:
+                    try:
+                        worker.connection.recv()
+                    except (EOFError, OSError):
+                        if not stop:
+                            _record_death(worker.run, worker)
+                            workers[at] = Worker(worker.device)
+                    worker.run = None
+    finally:
+        for worker in workers:
+            worker.connection.close()
+        for worker in workers:
+            worker.process.join()
+
+
+def _next_ready(waiting: Sequence[PlannedRun], workers: Sequence[Worker]) -> PlannedRun | None:
+    unfinished = {run.folder for run in (*waiting, *(worker.run for worker in workers)) if run}
+    return next((run for run in waiting if not run.reference or run.reference.folder not in unfinished), None)
+
+
+def _record_death(run: PlannedRun, worker: Worker) -> None:
+    worker.process.join()
+    code = worker.process.exitcode or 0
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with code {code}"
+    log.error("The worker of %s %s.", run.name, how)
+    with suppress(OSError):
+        run.folder.write_state("failed", f"Its worker on GPU {worker.device} {how}.")
+
+
+def _serve(device: str, connection: Connection) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = device
+    log_to_console(prefix=f"[GPU {device}] ")
+    with stop_on_signals() as stop, suppress(EOFError, ConnectionError):
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
+        while not stop:
+            run = connection.recv()
+            log.info("%s", run.name)
+            connection.send(execute(run, stop, live=False))
+
+
+def _stop_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)

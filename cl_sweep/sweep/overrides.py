@@ -1,0 +1,72 @@
+"""What was typed, as axes of a grid. The grammar is Hydra's."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString, Transformer
+from hydra.errors import HydraException
+
+from cl_sweep.errors import UserError, first_line
+
+# Taken as typed. Hydra would refuse an accent or a bracket in a path, and read the study 1.10 as the number 1.1.
+TEXT_KEYS = {
+    "output_dir",
+    "study",
+    "data.mirror",
+    "data.cache_dir",
+    "model.path",
+    "model.revision",
+    "method.label",
+    "launcher.partition",
+    "launcher.account",
+    "wandb.project",
+    "wandb.entity",
+}
+# Here a comma is part of the value, as in SLURM's partition=a,b.
+NEVER_SWEPT = ("output_dir", "data.mirror", "data.cache_dir", "method.label", "launcher.")
+
+
+@dataclass(frozen=True)
+class Choice:
+    prefix: str  # Hydra's +, ++ or ~
+    key: str
+    text: str  # the value in Hydra's grammar
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{self.prefix}{self.key}={self.text}" if self.text else f"{self.prefix}{self.key}"
+
+
+def parse_axis(argument: str) -> list[Choice]:
+    """The one or more values that `key=...` stands for."""
+    match = re.fullmatch(r"(\+{0,2}|~)([^=\s]+)\s*(?:=(.*))?", argument.strip(), re.DOTALL)
+    if not match or (match[3] is None and match[1] != "~"):
+        raise UserError(f"Cannot read '{argument}'. Write settings as key=value, with no spaces around = or commas.")
+    prefix, key, text = match[1], match[2], match[3]
+    if text is None:
+        return [Choice(prefix, key, "", None)]
+    if not text.strip():
+        raise UserError(f"{key} has no value. Write {key}=VALUE, with no space after the =.")
+    is_text = key in TEXT_KEYS or key.startswith("launcher.sbatch.")
+    if is_text and text not in ("null", "true", "false") and text[0] not in "'\"":
+        pieces = [text] if key.startswith(NEVER_SWEPT) or "${" in text else text.split(",")
+        text = ",".join(QuotedString(piece, Quote.single).with_quotes() for piece in pieces)
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={text}")
+        if not override.is_sweep_override():
+            return [Choice(prefix, key, override.get_value_element_as_str(), override.value())]
+        texts = list(override.sweep_iterator(Transformer.str))
+    except HydraException as error:
+        raise UserError(
+            f"Cannot read '{argument}': {first_line(error)}.\nPut quotes around text with unusual characters: \"{key}='...'\"."
+        ) from error
+    if not texts:
+        raise UserError(f"'{argument}' holds no values. A range leaves out its end: range(1,4) is 1,2,3.")
+    return [choice for text in texts for choice in parse_axis(f"{prefix}{key}={text}")]
+
+
+def parse_axes(arguments: list[str]) -> dict[str, list[Choice]]:
+    """As in Hydra, the last mention of a key counts."""
+    return {axis[0].key: axis for axis in map(parse_axis, arguments)}

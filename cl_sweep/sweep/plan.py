@@ -1,0 +1,89 @@
+"""From a grid to distinct runs, each with its identity and its folder."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from cl_sweep.config import RunSettings
+from cl_sweep.console import counted
+from cl_sweep.data.streams import data_checksums, load_task
+from cl_sweep.method import build_method, plugin_checksums
+from cl_sweep.model.files import fetch_model, find_model, model_name
+from cl_sweep.runs.folder import RUN_NAME, RunFolder, slug
+from cl_sweep.runs.identity import HASH_LENGTH, digest, run_identity
+from cl_sweep.runs.planned import PlannedRun
+from cl_sweep.sweep.grid import Point
+
+log = logging.getLogger(__name__)
+
+
+def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
+    """The distinct runs, with each reference before the controls that match it."""
+    # All that can be checked without a model comes first, since fetching one may take minutes.
+    for point in points:
+        build_method(point.settings.method)
+        data_checksums(point.settings)
+    locate_model, existing = cache(fetch_model if download else find_model), cache(_existing_folders)
+    runs: dict[tuple[Path, str], PlannedRun] = {}
+
+    def plan(point: Point) -> PlannedRun:
+        settings, reference = point.settings, plan(point.reference) if point.reference else None
+        model = locate_model(settings.model, settings.data.cache)
+        identity = run_identity(
+            settings,
+            data_checksums(settings),
+            model.fingerprint if model else f"{settings.model.path}@{settings.model.revision}",
+            plugin_checksums(settings.method),
+            reference.identity if reference else None,
+        )
+        run_hash, label = digest(identity), build_method(settings.method).label
+        name = f"{_readable_name(settings, label)}-{run_hash if model else '?' * HASH_LENGTH}"
+        run = PlannedRun(
+            settings=settings,
+            resolved=point.resolved,
+            label=f"{label}, matched to {reference.label}" if reference else label,
+            identity=identity,
+            model_folder=model.folder if model else None,
+            model_revision=model.revision if model else None,
+            folder=RunFolder(existing(settings.study_dir).get(run_hash, settings.study_dir / name)),
+            reference=reference,
+        )
+        return runs.setdefault((settings.study_dir, run_hash), run)
+
+    asked_for = {id(plan(point)) for point in points}
+    if len(asked_for) < len(points):
+        log.info(
+            "The %d combinations are %s: the others differ only in settings that cannot change the result, such as "
+            "a lambda or a cue that the method does not use.",
+            len(points),
+            counted(len(asked_for), "distinct run"),
+        )
+    if added := len(runs) - len(asked_for):
+        log.info("Adding %s, whose passes the controls match.", counted(added, "reference run"))
+    return list(runs.values())
+
+
+def fetch_data(runs: Sequence[PlannedRun]) -> None:
+    """Downloads and checks every task once, so that no run, and no job without a network, finds one missing."""
+    seen = set()
+    for run in runs:
+        for task in run.identity["tasks"]:
+            key = (digest(task), run.settings.data)
+            if key not in seen:
+                seen.add(key)
+                load_task(run.settings, task["name"])
+
+
+def _readable_name(settings: RunSettings, label: str) -> str:
+    method = settings.method
+    details = label.removeprefix(method.label or method.name).replace("λ=", "lambda").replace("α=", "alpha")
+    details = f"-{details}" + (f"-as-{method.match}" if method.match else "")
+    parts = (settings.stream.name, f"order{settings.order}", method.name + details, model_name(settings.model))
+    return "-".join(slug(part).lower() for part in (*parts, settings.recipe, f"seed{settings.seed}"))
+
+
+def _existing_folders(study_dir: Path) -> dict[str, Path]:
+    """By hash: the readable part of a name changes when a model's folder is renamed, and the run does not."""
+    folders = [path for path in study_dir.glob("*") if RUN_NAME.fullmatch(path.name)]
+    return {path.name[-HASH_LENGTH:]: path for path in sorted(folders, key=lambda path: RunFolder(path).is_finished)}

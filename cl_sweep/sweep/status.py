@@ -1,0 +1,137 @@
+"""Where each run stands, from its folder, its lock and one question to SLURM."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cl_sweep.console import aligned, counted
+from cl_sweep.errors import UserError
+from cl_sweep.runs.folder import RunFolder
+from cl_sweep.sweep import cluster
+
+log = logging.getLogger(__name__)
+
+STATES = ("finished", "running", "queued", "interrupted", "failed", "not started", "unknown")
+
+
+@dataclass(frozen=True)
+class Status:
+    folder: RunFolder
+    state: str
+    detail: str = ""
+    job_id: str | None = None  # while that job is queued or running
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("running", "queued", "unknown")
+
+    @property
+    def needs_start(self) -> bool:
+        return not (self.is_active or self.folder.is_finished)
+
+
+def statuses(folders: Sequence[RunFolder]) -> list[Status]:
+    submitted = {folder: folder.read_note(folder.job_path) for folder in folders if not folder.is_finished}
+    users = {str(note["user"]) for note in submitted.values() if "user" in note}
+    jobs: dict[str, cluster.Job] | None = {}
+    # SLURM is asked first: a job that ends in between has by then left its state in the folder.
+    if users and cluster.is_installed():
+        try:
+            jobs = cluster.jobs_of(users)
+        except cluster.ClusterError as error:
+            log.warning("%s", error)
+            jobs = None
+    return [_status(folder, submitted.get(folder, {}), jobs) for folder in folders]
+
+
+def _status(folder: RunFolder, submitted: dict[str, Any], jobs: dict[str, cluster.Job] | None) -> Status:
+    job_id = submitted.get("id", "")
+    job = (jobs or {}).get(job_id)
+    active_id = job_id if job and job.active else None
+    is_live = not folder.is_finished and folder.is_live()
+    if folder.is_finished:
+        return _finished(folder)
+
+    note = folder.read_note(folder.state_path)
+    state, detail = note.get("state"), " ".join(str(note.get("detail", "")).split())
+    if is_live:
+        return Status(folder, "running", detail + (f" (job {active_id})" if active_id else ""), active_id)
+    if state == "failed":
+        return Status(folder, "failed", f"{detail} Log: {folder.log_path}")
+    if job and job.active:
+        if job.state == "RUNNING":  # some file systems show a lock on its own node only
+            return Status(folder, "running", f"{detail if state == 'running' else 'starting'} (job {job_id})", job_id)
+        return Status(folder, "queued", f"job {job_id}, {job.state.lower()}{_reason(job)}", job_id)
+    if job_id and jobs is None:
+        return Status(folder, "unknown", f"job {job_id}, and SLURM does not answer")
+    if job_id:
+        return _after_job(folder, submitted, job, state, detail)
+    if state is None:
+        return Status(folder, "interrupted" if folder.checkpoint_paths() else "not started")
+    return Status(folder, "interrupted", detail if state == "interrupted" else f"killed at {_position(detail)}")
+
+
+def _finished(folder: RunFolder) -> Status:
+    try:
+        result = folder.read_result()
+        bwt = "" if result["bwt"] is None else f", BWT {result['bwt']:.2f}"
+        return Status(folder, "finished", f"OP {result['op']:.2f}{bwt}")
+    except (UserError, KeyError, TypeError, ValueError) as error:
+        cause = error if isinstance(error, UserError) else f"{folder.result_path} is damaged."
+        return Status(folder, "failed", f"{cause} Delete that file to run it again.")
+
+
+def _after_job(
+    folder: RunFolder, submitted: dict[str, Any], job: cluster.Job | None, state: Any, detail: str
+) -> Status:
+    """The job is over, and the run neither finished nor recorded a failure."""
+    job_log, ending = Path(submitted.get("log", "")), f"job {submitted['id']} {job.state if job else 'has ended'}"
+    if state == "interrupted":
+        return Status(folder, "interrupted", f"{detail}; {ending}")
+    where = f"at {_position(detail)}" if state else "before the run began"
+    last_words = _last_lines(job_log)
+    was_stopped = (
+        job.state in ("CANCELLED", "PREEMPTED", "TIMEOUT", "NODE_FAIL") if job else "CANCELLED" in "".join(last_words)
+    )
+    if was_stopped or not (job or job_log.is_file()):
+        return Status(folder, "interrupted", f"{ending} {where}")
+    cause = next((line for line in reversed(last_words) if not line.startswith("srun:")), "") if not state else ""
+    return Status(folder, "failed", f"{ending} {where}{f': {cause}' if cause else ''}. Log: {job_log}")
+
+
+def _last_lines(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2000))
+            return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()][-8:]
+    except OSError:
+        return []
+
+
+def _position(progress: str) -> str:
+    return progress.partition(", about")[0]
+
+
+def _reason(job: cluster.Job) -> str:
+    return "" if job.reason == "None" else f" ({job.reason})"
+
+
+def tally(found: Sequence[Status]) -> str:
+    counts = Counter(status.state for status in found)
+    return f"{counted(len(found), 'run')}: " + ", ".join(
+        f"{counts[state]} {state}" for state in STATES if counts[state]
+    )
+
+
+def status_lines(found: Sequence[Status]) -> list[str]:
+    """What needs attention comes last, next to the prompt."""
+    order = ("finished", "not started", "queued", "running", "unknown", "interrupted", "failed")
+    several_studies = len({status.folder.path.parent for status in found}) > 1
+    rows = [
+        [status.state, "/".join(status.folder.path.parts[-1 - several_studies :]), status.detail]
+        for status in sorted(found, key=lambda status: order.index(status.state))
+    ]
+    return [*aligned(rows, text_columns=3), tally(found)]

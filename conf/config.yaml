@@ -1,0 +1,44 @@
+# Every key is described in docs/configuration.md.
+defaults:
+  - _self_
+  - stream: standard_cl
+  - order: "1"
+  - cue: kl
+  - lambda: "2"
+  - method: fixed
+  - model: qwen3_0.6b
+  - recipe: paper
+  - launcher: auto
+  - experiment: null
+
+seed: 42
+output_dir: outputs
+study: default
+dry_run: false
+
+data:
+  mirror: ${oc.env:CL_SWEEP_DATA_MIRROR,null}
+  cache_dir: ${oc.env:CL_SWEEP_CACHE,null}
+
+# How the numbers are computed. These keys move rounding at most, so they are no part of a run's identity.
+compute:
+  device: auto
+  path: auto
+  threads: null
+  micro_batch_size: null
+  score_tokens: null
+  reuse_first_task: true
+  compile: false
+  cuda_graphs: false
+  fused_optimizer: false
+
+checkpoint:
+  seconds: 300
+
+wandb:
+  mode: disabled
+  project: cl_sweep
+  entity: null
+
+# Filled by an experiment: each line is a grid, as it would be typed after --multirun.
+sweep: []

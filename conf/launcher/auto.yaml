@@ -1,0 +1,17 @@
+# A sweep goes to SLURM if a cluster answers; a single run stays here.
+kind: auto
+wait: false
+# On one machine: the GPUs to put a worker on (null: all that are visible).
+devices: null
+# On SLURM:
+partition: null
+account: null
+gpus: 1
+cpus: 4
+memory_gb: 32
+minutes: 240
+setup: []
+sbatch: {}
+parallel: 32
+array_limit: null
+warning_seconds: 120

@@ -1,0 +1,21 @@
+# FOREVER (Feng et al., arXiv 2601.03938): the baseline's clock on its own ladder, a closing replay, and a penalty.
+name: forever
+label: FOREVER
+days: [1, 2, 4, 7, 15, 30, 60, 90, 120]
+strength: 1.0e-3
+memory: ${memory}
+replay:
+  epochs: ${replay.epochs}
+  lr_scale: ${replay.lr_scale}
+  closing: true
+schedule:
+  _target_: cl_sweep.replay.DriftClock
+  clock:
+    scope: ${clock.scope}
+    calibration_steps: ${clock.calibration_steps}
+    ladder: ${method.days}
+    speed: ${clock.speed}
+penalty:
+  _target_: cl_sweep.replay.ForeverPenalty
+  strength: ${method.strength}
+  clock: ${method.schedule.clock}

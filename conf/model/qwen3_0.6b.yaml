@@ -1,0 +1,3 @@
+path: Qwen/Qwen3-0.6B
+revision: null
+precision: auto

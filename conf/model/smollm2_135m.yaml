@@ -1,0 +1,3 @@
+path: HuggingFaceTB/SmolLM2-135M
+revision: null
+precision: auto

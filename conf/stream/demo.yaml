@@ -1,0 +1,6 @@
+name: demo
+source: demo
+orders:
+  - [animal, place, mood]
+  - [place, mood, animal]
+  - [mood, animal, place]
