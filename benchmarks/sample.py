@@ -8,7 +8,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from cl_sweep.build import encode_tasks
 from cl_sweep.data.encoding import Encoded, EncodedTask
-from cl_sweep.data.streams import load_task
+from cl_sweep.data.streams import Sources
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.runs.planned import PlannedRun
 from cl_sweep.seeds import shuffled
@@ -34,7 +34,7 @@ def plan(*overrides: str) -> PlannedRun:
 def encoded_tasks(run: PlannedRun) -> tuple[Any, list[EncodedTask]]:
     assert run.model_folder is not None
     tokenizer = load_tokenizer(run.model_folder)
-    tasks = [load_task(run.settings, name) for name in run.settings.tasks]
+    tasks = Sources().load(run.settings, run.checksums)
     return tokenizer, encode_tasks(run.settings, tasks, tokenizer, run.model_folder)
 
 

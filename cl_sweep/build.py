@@ -1,6 +1,7 @@
 """The one place where a run's settings become objects."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from cl_sweep.errors import UserError
 from cl_sweep.method import build_method
 from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.learner import Learner
-from cl_sweep.model.loading import check_targets, choose_device, choose_precision, load_backbone, load_config
+from cl_sweep.model.loading import choose_device, choose_precision, fit_targets, load_backbone, load_config
 from cl_sweep.replay.memory import draw_probes, sample_memory
 from cl_sweep.replay.prober import Prober
 from cl_sweep.replay.seams import Stage
@@ -25,7 +26,9 @@ DEFAULT_THREADS = torch.get_num_threads()
 
 def encode_tasks(settings: RunSettings, tasks: Sequence[Task], tokenizer: Any, model_folder: Path) -> list[EncodedTask]:
     context = getattr(load_config(model_folder), "max_position_embeddings", None)
-    encoder = Encoder(tokenizer, settings.data.max_input_tokens, settings.eval.max_new_tokens, context)
+    encoder = Encoder(
+        tokenizer, settings.data.max_input_tokens, settings.eval.max_new_tokens, context, settings.model.chat_template
+    )
     return [encoder.encode_task(task) for task in tasks]
 
 
@@ -84,9 +87,9 @@ def _budget(settings: RunSettings, task: str, matched: dict[str, int] | None) ->
 def build_learner(settings: RunSettings, tokenizer: Any, model_folder: Path) -> Learner:
     torch.set_num_threads(settings.compute.threads or DEFAULT_THREADS)
     device = choose_device(settings.compute.device)
-    check_targets(model_folder, settings.lora.targets)
+    lora = replace(settings.lora, targets=fit_targets(model_folder, settings.lora.targets))
     backbone = load_backbone(model_folder, choose_precision(settings.model.precision, device))
-    adapter = Adapter(backbone, settings.lora, derive_seed(settings.seed, "adapter"), device)
+    adapter = Adapter(backbone, lora, derive_seed(settings.seed, "adapter"), device)
     return Learner(adapter, tokenizer, settings.train, settings.compute)
 
 

@@ -49,6 +49,14 @@ def _address_or_folder(mirror: str | None) -> str | None:
     return mirror if not mirror or "://" in mirror else str(_absolute(Path(mirror)))
 
 
+def text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("should be an encoding, such as utf-8, cp1252 or utf-16") from None
+    return name
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
@@ -64,9 +72,36 @@ Part = dict[str, Any]  # a `_target_` and its arguments
 
 
 @settings
+class DatasetSettings:
+    path: str
+    name: str | None = None
+    revision: str | None = None
+
+
+@settings
+class OwnTaskSettings:
+    files: dict[str, tuple[Path, ...]] = Field(default_factory=dict)
+    labels_file: Path | None = None
+    dataset: DatasetSettings | None = None
+    splits: dict[str, str] = Field(default_factory=dict)  # the dataset's own names for them
+    instruction: str | None = None
+    metric: Literal["exact_match", "rouge_l"] | None = None
+    input: str | None = None
+    template: str | None = None
+    output: str | None = None
+    encoding: Annotated[str, AfterValidator(text_encoding)] = "utf-8-sig"
+    quotes: bool = True
+
+    def __post_init__(self) -> None:
+        if self.input and self.template:
+            raise UserError("A task takes its input from one column (`input`) or from a `template`. Set only one.")
+
+
+@settings
 class StreamSettings:
     name: str
-    source: Literal["long_sequence", "superni", "demo"]
+    source: Literal["long_sequence", "superni", "demo", "files"]
+    tasks: dict[str, OwnTaskSettings] = Field(default_factory=dict)
     orders: Annotated[tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...], Field(min_length=1)]
 
 
@@ -75,6 +110,7 @@ class ModelSettings:
     path: Annotated[str, Field(min_length=1)]
     revision: str | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    chat_template: bool = False
 
 
 @settings

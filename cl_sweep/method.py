@@ -37,6 +37,8 @@ def build_method(settings: MethodSettings) -> Method:
     schedule = _build_seam(settings, "schedule", Schedule)
     if schedule.cues and not settings.probe:
         raise UserError(f"method={settings.name} has cues, so its file needs `probe: ${{probe}}`.")
+    if schedule.needs_budget and settings.passes is None and not settings.match:
+        raise UserError(f"method={settings.name} needs a number of passes: set method.passes=6 or method.match=gate.")
     label = settings.label or schedule.label or settings.name
     return Method(
         label=f"{label} ({', '.join(schedule.variants)})" if schedule.variants else label,

@@ -105,7 +105,10 @@ class Runner:
         step = Step(cursor.step, loss, l2)
         method.penalty.after_step(step)
         decision = method.schedule.after_step(step, self.prober)
-        self._emit("step", step=step.number, loss=loss, l2=l2, **decision.trace)
+        own = {"step": step.number, "loss": loss, "l2": l2}
+        self._emit(
+            "step", **own | {key: value for key, value in decision.trace.items() if key not in (*own, "event", "task")}
+        )
         if stage.memory and method.replay:
             cursor.passes_due = decision.passes + (method.replay.closing and step.number == stage.steps)
         self._choose_phase()
@@ -144,9 +147,19 @@ class Runner:
         cursor = self.cursor
         cursor.phase = "replay" if cursor.passes_due else "train" if cursor.step < self.stage.steps else "score"
         if cursor.phase == "score":
+            self._check_budget()
             for warning in self.method.schedule.end_task(self.stage):
                 self.record.warnings.append(warning)
                 self._emit("warning", message=warning)
+
+    def _check_budget(self) -> None:
+        """A run is labelled as matched only if it is."""
+        stage, replay = self.stage, self.method.replay
+        if stage.memory and replay and stage.budget not in (None, placed := self.cursor.passes - replay.closing):
+            raise UserError(
+                f"The schedule placed {placed} passes in {stage.name}, but its budget was {stage.budget}. "
+                "Make it spend stage.budget, or leave out method.passes and method.match."
+            )
 
     def _score(self) -> None:
         started, outputs = time.perf_counter(), self.cursor.outputs
@@ -223,6 +236,6 @@ class Runner:
     def _new_optimizers(self) -> None:
         self.optimizers = {kind: self.learner.new_optimizer() for kind in ("train", "replay")}
 
-    def _emit(self, kind: str, **values: Any) -> None:
+    def _emit(self, kind: str, /, **values: Any) -> None:
         for listener in self.listeners:
             listener({"event": kind, "task": self.stage.name, **values})

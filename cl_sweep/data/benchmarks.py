@@ -7,9 +7,9 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from cl_sweep.config import DataSettings
+from cl_sweep.config import RunSettings
 from cl_sweep.data.download import fetch
-from cl_sweep.data.tasks import Example, Task, label_set
+from cl_sweep.data.tasks import Example, Selection, Task, label_set, select_rows
 
 
 @cache
@@ -24,31 +24,25 @@ class Benchmark(ABC):
     def entries(self) -> dict[str, dict[str, str]]:
         return _catalogue()[self.key]
 
-    def task_names(self) -> list[str]:
+    def task_names(self, settings: RunSettings) -> list[str]:
         return list(self.entries)
 
-    def checksums(self, task: str, split: str) -> dict[str, str]:
-        return {name: self.entries[task][name] for name in ("train", split)}
+    def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
+        return {split: self.entries[task][split] for split in ("train", settings.eval.split)}
 
-    def load(self, task: str, split: str, data: DataSettings) -> Task:
+    def load(self, settings: RunSettings, task: str, checksums: dict[str, str]) -> Task:
         examples, notes = {}, []
-        for name, checksum in self.checksums(task, split).items():
-            other_way_out = ", or score on eval.split=dev" if name == "test" else ""
-            content = fetch(self.path(task, name), checksum, data.mirror, data.cache, other_way_out)
+        for split, checksum in checksums.items():
+            other_way_out = ", or score on eval.split=dev" if split == "test" else ""
+            content = fetch(self.path(task, split), checksum, settings.data.mirror, settings.data.cache, other_way_out)
             instruction, rows = self.parse(json.loads(content))
-            examples[name] = tuple(row for row in rows if row.references)
-            if left_out := len(rows) - len(examples[name]):
-                notes.append(f"{task}: {left_out} rows of {name} have no answer and are left out")
-        has_labels = self.has_labels(task)
-        return Task(
-            name=task,
-            instruction=instruction,
-            metric="exact_match" if has_labels else "rouge_l",
-            labels=label_set(examples["train"]) if has_labels else (),
-            train=examples["train"],
-            scored=examples[split],
-            notes=tuple(notes),
-        )
+            examples[split] = [row for row in rows if row.references]
+            if left_out := len(rows) - len(examples[split]):
+                notes.append(f"{task} leaves out {left_out} rows of {split} with no answer")
+        train, scored = examples["train"], examples[settings.eval.split]
+        labels = label_set(train) if self.has_labels(task) else ()
+        empty = Task(task, instruction, "exact_match" if labels else "rouge_l", labels, tuple(notes))
+        return select_rows(empty, train, len(train), scored, len(scored), Selection.of(settings))
 
     @abstractmethod
     def path(self, task: str, split: str) -> str: ...

@@ -8,8 +8,8 @@ import hashlib
 from functools import cache
 from itertools import product
 
-from cl_sweep.config import DataSettings
-from cl_sweep.data.tasks import Example, Task, label_set
+from cl_sweep.config import RunSettings
+from cl_sweep.data.tasks import Example, Selection, Task, label_set, select_rows
 from cl_sweep.seeds import shuffled
 
 WORDS = {
@@ -38,15 +38,16 @@ ROWS = {"train": slice(0, 1000), "dev": slice(1000, 1200), "test": slice(1200, 1
 
 
 class Demo:
-    def task_names(self) -> list[str]:
+    def task_names(self, settings: RunSettings) -> list[str]:
         return list(WORDS)
 
-    def checksums(self, task: str, split: str) -> dict[str, str]:
-        return {name: _checksum(task, name) for name in ("train", split)}
+    def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
+        return {split: _checksum(task, split) for split in ("train", settings.eval.split)}
 
-    def load(self, task: str, split: str, data: DataSettings) -> Task:
-        train = _rows(task, "train")
-        return Task(task, INSTRUCTIONS[task], "exact_match", label_set(train), train, _rows(task, split))
+    def load(self, settings: RunSettings, task: str, checksums: dict[str, str]) -> Task:
+        train, scored = _rows(task, "train"), _rows(task, settings.eval.split)
+        empty = Task(task, INSTRUCTIONS[task], "exact_match", label_set(train))
+        return select_rows(empty, train, len(train), scored, len(scored), Selection.of(settings))
 
 
 @cache

@@ -16,12 +16,12 @@ LABEL_SLACK_TOKENS = 2
 class Encoded:
     id: str
     prompt: tuple[int, ...]
-    shared: int  # how many of the prompt's first tokens are the task's instruction
+    shared: int  # how many of the prompt's first tokens are the instruction
     answer: tuple[int, ...]  # ends in the stop token
     max_new_tokens: int
     references: tuple[str, ...]
     metric: Metric
-    was_cut: bool
+    tokens_cut: int = 0
 
     @property
     def length(self) -> int:
@@ -41,75 +41,94 @@ class EncodedTask:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, max_input_tokens: int, max_new_tokens: int, context: int | None) -> None:
+    def __init__(
+        self, tokenizer: Any, max_input_tokens: int, max_new_tokens: int, context: int | None, chat: bool = False
+    ) -> None:
         if tokenizer.eos_token_id is None:
             raise UserError("The model's tokenizer has no eos token, so an answer could never end. Use another model.")
         self.tokenizer = tokenizer
         self.max_input_tokens = max_input_tokens
         self.max_new_tokens = max_new_tokens
         self.context = context
-        # Some models expect a bos token. One that the tokenizer appends would end the prompt, so only leading ones count.
-        marked, bare = tokenizer("a")["input_ids"], self._tokenize(["a"])["input_ids"][0]
-        self.opening = tuple(marked[: marked.index(bare[0])])
+        # The text between input and answer, and the ids around the prompt's text.
+        self.mark, self.answer_lead = ("", "") if chat else (ANSWER_MARK, f"{ANSWER_MARK} ")
+        self.opening, self.closing = self._chat_frame() if chat else (self._leading_specials(), ())
 
     def encode_task(self, task: Task) -> EncodedTask:
-        budget = self.max_new_tokens
-        if task.labels:
-            longest = max(map(len, self._answers(task.labels)))
-            if longest > budget:
-                raise UserError(
-                    f"eval.max_new_tokens={budget} is too few for {task.name}, whose longest label has {longest} "
-                    "tokens and could never be scored as right. Raise it."
-                )
-            budget = min(budget, longest + LABEL_SLACK_TOKENS)
+        budget = max(map(len, self._answers(task.labels))) + LABEL_SLACK_TOKENS if task.labels else self.max_new_tokens
         train, scored, heldout = (self._encode(task, rows, budget) for rows in (task.train, task.scored, task.heldout))
         return EncodedTask(task.name, task.labels, train, scored, heldout)
+
+    def _leading_specials(self) -> tuple[int, ...]:
+        """A bos token, if the model expects one. What the tokenizer appends would end the prompt, and is left out."""
+        marked, bare = self.tokenizer("a")["input_ids"], self._tokenize(["a"])["input_ids"][0]
+        return tuple(marked[: marked.index(bare[0])])
+
+    def _chat_frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Rendered around a stand-in, so that only the template's own special tokens are read as such."""
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                "This model has no chat template. Use an instruction-tuned one, or model.chat_template=false."
+            )
+        stand_in = "\ue000"
+        rendered = self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": stand_in}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            date_string="1 Jan 2025",  # some templates would put in today's
+        )
+        before, _, after = rendered.partition(stand_in)
+        opening, closing = self.tokenizer([before, after], add_special_tokens=False)["input_ids"]
+        return tuple(opening), tuple(closing)
 
     def _encode(self, task: Task, examples: Sequence[Example], budget: int) -> tuple[Encoded, ...]:
         if not examples:
             return ()
-        head = f"{task.instruction}\n"
+        heads = ["".join(f"{part}\n" for part in (task.instruction, item.instruction) if part) for item in examples]
         # Whole prompts are tokenised, so an uncut one has the ids that anybody's tokenizer call gives it.
-        prompts = self._tokenize([head + example.input + ANSWER_MARK for example in examples])
+        prompts = self._tokenize([head + item.input + self.mark for head, item in zip(heads, examples, strict=True)])
         answers = self._answers([example.references[0] for example in examples])
         encoded = []
-        for example, ids, spans, answer in zip(
-            examples, prompts["input_ids"], prompts["offset_mapping"], answers, strict=True
+        for example, head, ids, spans, answer in zip(
+            examples, heads, prompts["input_ids"], prompts["offset_mapping"], answers, strict=True
         ):
+            shared = sum(start < len(head) and end <= len(head) for start, end in spans)
             # A token that reaches outside the input belongs to the template and is never cut.
             inside = [at for at, (a, b) in enumerate(spans) if a >= len(head) and b <= len(head) + len(example.input)]
-            excess = len(inside) - self.max_input_tokens
-            if excess > 0:
+            excess = max(0, len(inside) - self.max_input_tokens)
+            if excess:
                 # Questions and candidate answers stand at either end of an input, so its middle goes.
                 middle = inside[(self.max_input_tokens + 1) // 2]
                 ids = ids[:middle] + ids[middle + excess :]
             item = Encoded(
                 id=example.id,
-                prompt=(*self.opening, *ids),
-                shared=len(self.opening) + sum(end <= len(head) for _, end in spans),
+                prompt=(*self.opening, *ids, *self.closing),
+                shared=len(self.opening) + shared,
                 answer=(*answer, self.tokenizer.eos_token_id),
                 max_new_tokens=budget,
                 references=example.references,
                 metric=task.metric,
-                was_cut=excess > 0,
+                tokens_cut=excess,
             )
-            self._check_fits(task, item)
+            self._check_fits(item, example.where or f"Example {example.id} of {task.name}")
             encoded.append(item)
         return tuple(encoded)
 
-    def _check_fits(self, task: Task, item: Encoded) -> None:
-        needed = len(item.prompt) + max(len(item.answer), item.max_new_tokens)
-        if self.context is not None and needed > self.context:
+    def _check_fits(self, item: Encoded, where: str) -> None:
+        reply = max(len(item.answer), item.max_new_tokens)
+        if self.context is not None and len(item.prompt) + reply > self.context:
+            way_out = "Shorten the answer" if reply == len(item.answer) else "Lower eval.max_new_tokens"
             raise UserError(
-                f"Example {item.id} of {task.name} needs {needed} tokens, but the model's context is {self.context}. "
-                "Lower data.max_input_tokens or eval.max_new_tokens."
+                f"{where}: a prompt of {len(item.prompt)} tokens and an answer of {reply} exceed the model's context of "
+                f"{self.context}. {way_out}, or lower data.max_input_tokens."
             )
 
     def _answers(self, texts: Sequence[str]) -> list[list[int]]:
         # Tokenised after the mark, because some tokenizers treat a space at the very start differently.
-        batch = self._tokenize([f"{ANSWER_MARK} {text}" for text in texts])
+        batch = self._tokenize([self.answer_lead + text for text in texts])
         return [
-            [token for token, (_, end) in zip(ids, spans, strict=True) if end > len(ANSWER_MARK)]
+            [token for token, (_, end) in zip(ids, spans, strict=True) if end > len(self.mark)]
             for ids, spans in zip(batch["input_ids"], batch["offset_mapping"], strict=True)
         ]
 

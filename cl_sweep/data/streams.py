@@ -2,35 +2,44 @@
 
 from typing import Protocol
 
-from cl_sweep.config import DataSettings, RunSettings
+from cl_sweep.config import RunSettings
 from cl_sweep.data.benchmarks import LongSequence, SuperNI
 from cl_sweep.data.demo import Demo
-from cl_sweep.data.tasks import Task, select_rows
-from cl_sweep.errors import UserError
+from cl_sweep.data.own.source import OwnTasks
+from cl_sweep.data.tasks import Task
+from cl_sweep.errors import UserError, did_you_mean
+
+Checksums = dict[str, dict[str, str]]  # by task, then by split
 
 
 class Source(Protocol):
-    def task_names(self) -> list[str]: ...
+    def task_names(self, settings: RunSettings) -> list[str]: ...
 
-    def checksums(self, task: str, split: str) -> dict[str, str]: ...
+    def checksums(self, settings: RunSettings, task: str) -> dict[str, str]: ...
 
-    def load(self, task: str, split: str, data: DataSettings) -> Task: ...
-
-
-SOURCES: dict[str, Source] = {"long_sequence": LongSequence(), "superni": SuperNI(), "demo": Demo()}
+    def load(self, settings: RunSettings, task: str, checksums: dict[str, str]) -> Task: ...
 
 
-def data_checksums(settings: RunSettings) -> dict[str, dict[str, str]]:
-    """What identifies each task's content. Nothing is downloaded."""
-    source = SOURCES[settings.stream.source]
-    for task in settings.tasks:
-        if task not in source.task_names():
-            raise UserError(
-                f"stream={settings.stream.name} has no task '{task}'. It has {', '.join(source.task_names())}."
-            )
-    return {task: source.checksums(task, settings.eval.split) for task in settings.tasks}
+class Sources:
+    """One for each command, so that the user's files are read once however many runs share them."""
 
+    def __init__(self) -> None:
+        self._by_name: dict[str, Source] = {
+            "long_sequence": LongSequence(),
+            "superni": SuperNI(),
+            "demo": Demo(),
+            "files": OwnTasks(),
+        }
 
-def load_task(settings: RunSettings, name: str) -> Task:
-    task = SOURCES[settings.stream.source].load(name, settings.eval.split, settings.data)
-    return select_rows(task, settings.train.limit, settings.data.holdout, settings.eval.limit)
+    def checksums(self, settings: RunSettings) -> Checksums:
+        """What identifies each task's content. No benchmark file is downloaded for this."""
+        source = self._by_name[settings.stream.source]
+        known = source.task_names(settings)
+        for task in settings.tasks:
+            if task not in known:
+                hint = did_you_mean(task, known) or f" It has {', '.join(known[:20])}."
+                raise UserError(f"The stream {settings.stream.name} has no task '{task}'.{hint}")
+        return {task: source.checksums(settings, task) for task in settings.tasks}
+
+    def load(self, settings: RunSettings, checksums: Checksums) -> list[Task]:
+        return [self._by_name[settings.stream.source].load(settings, *task) for task in checksums.items()]

@@ -1,7 +1,10 @@
 """A task as text, and the choice of the rows that a run uses."""
 
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from cl_sweep.config import RunSettings
 from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric
 from cl_sweep.seeds import shuffled
@@ -12,6 +15,8 @@ class Example:
     id: str
     input: str
     references: tuple[str, ...]
+    instruction: str = ""  # its own, after the task's
+    where: str = ""  # its file and row, for messages
 
 
 @dataclass(frozen=True)
@@ -20,29 +25,62 @@ class Task:
     instruction: str
     metric: Metric
     labels: tuple[str, ...]  # from the whole train file; empty for free text
-    train: tuple[Example, ...]
-    scored: tuple[Example, ...]
-    heldout: tuple[Example, ...] = ()
     notes: tuple[str, ...] = ()
+    train: tuple[Example, ...] = ()
+    scored: tuple[Example, ...] = ()
+    heldout: tuple[Example, ...] = ()
+    train_rows: int = 0  # before any limit
+    scored_rows: int = 0
+    scored_in_train: int = 0  # scored examples whose input occurs anywhere in the train rows
 
 
-def label_set(train: tuple[Example, ...]) -> tuple[str, ...]:
+@dataclass(frozen=True)
+class Selection:
+    train_limit: int | None
+    holdout: int
+    eval_limit: int | None
+
+    @staticmethod
+    def of(settings: RunSettings) -> "Selection":
+        return Selection(settings.train.limit, settings.data.holdout, settings.eval.limit)
+
+
+def label_set(train: Sequence[Example]) -> tuple[str, ...]:
     return tuple(sorted({example.references[0] for example in train}))
 
 
-def select_rows(task: Task, train_limit: int | None, holdout: int, eval_limit: int | None) -> Task:
+def select_rows(
+    task: Task,
+    train: Iterable[Example],
+    train_rows: int,
+    scored: Iterable[Example],
+    scored_rows: int,
+    selection: Selection,
+) -> Task:
     """The choice depends on the task's name alone, so all seeds, orders and methods see the same rows."""
-    if holdout >= len(task.train):
+    available = train_rows - selection.holdout
+    if available < 1:
         raise UserError(
-            f"data.holdout={holdout} leaves {task.name} nothing to train on: it has {len(task.train)} rows. Lower it."
+            f"data.holdout={selection.holdout} leaves {task.name} nothing to train on: it has {train_rows} rows. Lower it."
         )
-    rows = shuffled(task.train, "train rows", task.name)
+    scored_choice = set(shuffled(range(scored_rows), "scored rows", task.name)[: selection.eval_limit])
+    chosen = tuple(example for row, example in enumerate(scored) if row in scored_choice)
+
+    order = shuffled(range(train_rows), "train rows", task.name)
     # Taken from the far end, the holdout uses up the rows beyond the limit first.
-    available, heldout = rows[: len(rows) - holdout], rows[len(rows) - holdout :]
-    chosen = sorted(shuffled(range(len(task.scored)), "scored rows", task.name)[:eval_limit])
+    train_choice, heldout_choice = order[:available][: selection.train_limit], order[available:]
+    wanted, kept = {*train_choice, *heldout_choice}, {}
+    unseen = Counter((example.instruction, example.input) for example in chosen)
+    for row, example in enumerate(train):
+        unseen.pop((example.instruction, example.input), None)
+        if row in wanted:
+            kept[row] = example
     return replace(
         task,
-        train=tuple(available[:train_limit]),
-        heldout=tuple(heldout),
-        scored=tuple(task.scored[row] for row in chosen),
+        train=tuple(kept[row] for row in train_choice),
+        heldout=tuple(kept[row] for row in heldout_choice),
+        scored=chosen,
+        train_rows=train_rows,
+        scored_rows=scored_rows,
+        scored_in_train=len(chosen) - unseen.total(),
     )

@@ -37,6 +37,7 @@ class Adapter:
     """One vector makes the optimiser, the clip and `l2` a few operations each, however many layers there are."""
 
     def __init__(self, backbone: Any, settings: LoraSettings, seed: int, device: torch.device) -> None:
+        self.targets = settings.targets
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=settings.r,

@@ -12,7 +12,7 @@ from cl_sweep.model.engine import Layout
 from cl_sweep.model.packing import padded_slots, round_up, to_device
 
 # The CPU kernel computes masked scores too, so a long sequence is taken in pieces that stop at their last key.
-PIECE_TOKENS = 128
+PIECE_TOKENS = 96
 
 
 class PaddedAttention:

@@ -1,5 +1,6 @@
 """The keys and values of the sequences that are still being decoded."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,23 @@ from cl_sweep.model.packing import padded_slots, to_device
 
 
 class DecodingCache:
-    def __init__(self, model: Any, slots: Sequence[np.ndarray], width: int) -> None:
-        config, self.device = model.config, model.device
+    def __init__(self, model: Any) -> None:
+        self.config, self.device = model.config, model.device
+        self.memory = torch.empty(0, dtype=model.dtype, device=self.device)
+
+    def start_batch(self, slots: Sequence[np.ndarray], width: int) -> None:
+        config = self.config
         shape = (config.num_hidden_layers, 2, len(slots), width, config.num_key_value_heads, config.head_dim)
-        self.store = torch.empty(shape, dtype=model.dtype, device=self.device)
+        # Kept from batch to batch: on a CPU, fresh memory costs a page fault for every 4 kB.
+        if len(self.memory) < math.prod(shape):
+            self.release()
+            self.memory = self.memory.new_empty(math.prod(shape))
+        self.store = self.memory[: math.prod(shape)].view(shape)
         # Padding copies slot 0, not whatever memory held: a masked NaN would still spread.
         self.source = to_device(padded_slots(slots, width).ravel(), self.device)
+
+    def release(self) -> None:
+        self.store = self.memory = self.memory.new_empty(0)
 
     def fill(self, layer: int, key: Tensor, value: Tensor) -> None:
         """Copies a packed row's keys and values out to the sequences; an instruction's go to all that share it."""

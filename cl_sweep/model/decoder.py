@@ -11,6 +11,7 @@ Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 ARCHITECTURES = ("llama", "qwen3")
 STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+MLP_PIECE_TOKENS = 640
 
 
 def why_not_packed(config: Any) -> str | None:
@@ -29,6 +30,7 @@ def why_not_packed(config: Any) -> str | None:
 class Decoder:
     def __init__(self, model: Any) -> None:
         self.body = model.model
+        self.on_cpu = model.device.type == "cpu"
         last = self.body.layers[-1]
         # An adapter there has dropout masks for every token.
         self.can_narrow_last_layer = not any(
@@ -43,7 +45,7 @@ class Decoder:
         signed_sin = torch.cat([-sin[..., :half], sin[..., half:]], dim=-1)
 
         def rotate(heads: Tensor) -> Tensor:
-            return heads * cos + heads.roll(half, dims=-1) * signed_sin
+            return torch.addcmul(heads * cos, heads.roll(half, dims=-1), signed_sin)
 
         for index, layer in enumerate(self.body.layers):
             attention = layer.self_attn
@@ -59,5 +61,13 @@ class Decoder:
                 # Nothing reads the other tokens after the last attention.
                 hidden, attended, wanted = hidden.index_select(0, wanted), attended.index_select(0, wanted), None
             hidden = hidden + attention.o_proj(attended)
-            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+            hidden = self._add_mlp(layer, hidden)
         return self.body.norm(hidden if wanted is None else hidden.index_select(0, wanted))
+
+    def _add_mlp(self, layer: Any, hidden: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or not self.on_cpu:
+            return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        # In pieces, the wide activations stay in the processor's cache, and their memory is reused.
+        for piece in hidden.tensor_split(-(-len(hidden) // MLP_PIECE_TOKENS)):
+            piece += layer.mlp(layer.post_attention_layernorm(piece))
+        return hidden

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
-SMALL_FILES = ["config.json", "*token*.json", "tokenizer.model", "vocab.json", "merges.txt"]
+CHAT_TEMPLATE = "chat_template.jinja"
+SMALL_FILES = ["config.json", "*token*.json", "tokenizer.model", "vocab.json", "merges.txt", CHAT_TEMPLATE]
 WAY_OUT = "Check the name and the network, give a folder as model.path=, or try model=smollm2_135m or model=tiny."
 
 
@@ -34,10 +35,10 @@ def model_name(model: ModelSettings) -> str:
 def find_model(model: ModelSettings, cache: Path) -> ModelFiles | None:
     """The model if it is on this machine, or None if it has yet to be downloaded. No network is used."""
     if model.path == TINY_PATH:
-        return _identify(tiny_folder(cache), cache, revision=None)
+        return _identify(tiny_folder(cache), model, cache, revision=None)
     folder = Path(model.path).expanduser()
     if folder.is_dir():
-        return _identify(folder.resolve(), cache, revision=None)
+        return _identify(folder.resolve(), model, cache, revision=None)
     if folder.is_absolute() or model.path.startswith(".") or model.path.count("/") > 1 or folder.exists():
         raise UserError(
             f"model.path={model.path} is not a folder. Give a model's folder, or a hub name such as org/name."
@@ -48,40 +49,48 @@ def find_model(model: ModelSettings, cache: Path) -> ModelFiles | None:
     with suppress(UserError, ValueError):  # half a download, or a name that the hub will refuse in its own words
         config = try_to_load_from_cache(model.path, "config.json", revision=model.revision)
         if isinstance(config, str):
-            return _identify(Path(config).parent, cache, revision=Path(config).parent.name)
+            return _identify(Path(config).parent, model, cache, revision=Path(config).parent.name)
     return None
 
 
 def fetch_model(model: ModelSettings, cache: Path) -> ModelFiles:
     if found := find_model(model, cache):
         return found
+    log.info("Downloading %s", model.path)
+    folder = _download(model, ["model*.safetensors", "model.safetensors.index.json"])
+    if not _weight_files(folder):
+        folder = _download(model, ["pytorch_model*.bin*"])
+    return _identify(folder, model, cache, revision=folder.name)
 
+
+def fetch_tokenizer(model: ModelSettings, cache: Path) -> Path:
+    """A folder with the model's config and tokenizer. No weights are downloaded."""
+    found = find_model(model, cache)
+    return found.folder if found else _download(model, [])
+
+
+def _download(model: ModelSettings, weights: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    log.info("Downloading %s", model.path)
     try:
-        for patterns in (["model*.safetensors", "model.safetensors.index.json"], ["pytorch_model*.bin*"]):
-            folder = Path(snapshot_download(model.path, revision=model.revision, allow_patterns=SMALL_FILES + patterns))
-            if _weight_files(folder):
-                break
+        return Path(snapshot_download(model.path, revision=model.revision, allow_patterns=SMALL_FILES + weights))
     except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
         raise UserError(f"Cannot get the model {model.path}: {first_line(error)}.\n{WAY_OUT}") from error
-    return _identify(folder, cache, revision=folder.name)
 
 
-def _identify(folder: Path, cache: Path, revision: str | None) -> ModelFiles:
-    return ModelFiles(folder, fingerprint(folder, cache), revision)
+def _identify(folder: Path, model: ModelSettings, cache: Path, revision: str | None) -> ModelFiles:
+    return ModelFiles(folder, fingerprint(folder, model, cache), revision)
 
 
-def fingerprint(folder: Path, cache: Path) -> str:
+def fingerprint(folder: Path, model: ModelSettings, cache: Path) -> str:
     tokenizer = next((list(names) for names in TOKENIZERS if all((folder / name).is_file() for name in names)), [])
     names = ["config.json", *(_weight_files(folder) or [WEIGHTS[0]]), *(tokenizer or TOKENIZERS[0])]
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise UserError(
             f"{folder} is not a whole model: it lacks {missing[0]}. Give a folder that save_pretrained wrote."
         )
-    if (folder / "tokenizer_config.json").is_file():
-        names.append("tokenizer_config.json")
+    optional = ["tokenizer_config.json", *[CHAT_TEMPLATE] * model.chat_template]
+    names += [name for name in optional if (folder / name).is_file()]
     digests = {name: _file_digest(folder / name, cache) for name in names}
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 

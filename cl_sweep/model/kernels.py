@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# For smaller layers, the overhead of a call outweighs the gain.
+MIN_WEIGHTS = 100_000
+
 
 def has_onednn() -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -35,5 +38,5 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
 def use_cpu_kernels(model: Any) -> None:
     if model.device.type == "cpu" and model.dtype == torch.float32 and has_onednn():
         for layer in model.modules():
-            if type(layer) is nn.Linear and not layer.weight.requires_grad:
+            if type(layer) is nn.Linear and not layer.weight.requires_grad and layer.weight.numel() >= MIN_WEIGHTS:
                 layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]

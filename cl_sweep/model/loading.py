@@ -1,5 +1,6 @@
 """Loading the tokenizer and the frozen backbone, after every check that can be made without weights."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from cl_sweep.errors import UserError, first_line
 
+log = logging.getLogger(__name__)
+
+FUSED_QKV_LAYERS = ("qkv_proj", "c_attn", "query_key_value", "Wqkv")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -43,8 +47,8 @@ def load_config(folder: Path) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def check_targets(folder: Path, targets: tuple[str, ...]) -> None:
-    """PEFT ignores a target that matches nothing as long as another one matches."""
+def fit_targets(folder: Path, targets: tuple[str, ...]) -> tuple[str, ...]:
+    """Checks each target, since PEFT ignores a target that matches nothing as long as another one matches."""
     with _reading(folder), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(load_config(folder), trust_remote_code=False)
     layers = [
@@ -52,12 +56,20 @@ def check_targets(folder: Path, targets: tuple[str, ...]) -> None:
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
     ]
+
+    def has(target: str) -> bool:
+        return any(layer.endswith(f".{target}") for layer in layers)
+
+    if targets == ("q_proj", "v_proj") and not has("q_proj") and (fused := next(filter(has, FUSED_QKV_LAYERS), None)):
+        log.info("This model computes q, k and v in one layer, so the adapter goes on %s.", fused)
+        return (fused,)
     for target in targets:
-        if not any(layer.endswith(f".{target}") for layer in layers):
+        if not has(target):
             choices = ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
             raise UserError(
                 f"The model has no layer '{target}' for the adapter. Set lora.targets=[...] from: {choices}."
             )
+    return targets
 
 
 def load_backbone(folder: Path, precision: str) -> Any:

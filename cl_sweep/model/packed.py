@@ -28,6 +28,7 @@ class PackedEngine:
         self.eos = eos
         self.device: torch.device = model.device
         self.decoder = Decoder(model)
+        self.cache = DecodingCache(model)
         self.attention = PaddedAttention if self.device.type == "cuda" else PiecewiseAttention
         self.compiled = None
         if compile:
@@ -40,6 +41,7 @@ class PackedEngine:
         return pad_layout(layout, TOKEN_BUCKET) if self.compiled else layout
 
     def answer_logits(self, batch: Sequence[Encoded], layout: Layout) -> Tensor:
+        self.cache.release()  # training needs the memory
         wanted = answer_slots(batch, layout)
         if self.compiled is None:
             return self.logits(self._hidden(layout, wanted))
@@ -85,7 +87,8 @@ class PackedEngine:
 
     def _cache(self, batch: Sequence[Encoded], layout: Layout) -> DecodingCache:
         longest_output = max(len(example.prompt) + example.max_new_tokens for example in batch)
-        return DecodingCache(self.model, layout.slots, max(longest_output, *map(len, layout.slots)))
+        self.cache.start_batch(layout.slots, max(longest_output, *map(len, layout.slots)))
+        return self.cache
 
     def _finish(self, batch: Sequence[Encoded], outputs: list[list[int]], cache: DecodingCache) -> list[list[int]]:
         """Extends each output, whose last token is not in the cache yet, until it stops or reaches its limit."""

@@ -71,6 +71,8 @@ class DriftClock(Schedule):
             crossed += 1
         if crossed:
             trace["crossed"] = crossed
+        if (threshold := self._next_threshold()) < math.inf:
+            trace["next_threshold"] = threshold
         return Decision(passes=min(crossed, 1), trace={"tau": dial.tau, **trace})
 
     def _next_threshold(self) -> float:
@@ -97,7 +99,7 @@ class DriftClock(Schedule):
             z = unit * pushes[name]
             dial.tau += weights[name] * z
             self.moved[name] += weights[name] * z > 0
-            trace |= {name: value, f"s_{name}": scores[name], f"z_{name}": z}
+            trace |= {f"cue_{name}": value, f"s_{name}": scores[name], f"z_{name}": z}
 
         dial.hidden_change.add(reading.hidden_change)
         hidden_drift = reading.hidden_change / dial.hidden_change.mean if dial.hidden_change.mean else 0.0

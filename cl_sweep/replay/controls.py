@@ -9,13 +9,14 @@ from typing import Any
 from pydantic import validate_call
 
 from cl_sweep.config import STRICT, ClockSettings
-from cl_sweep.errors import UserError
 from cl_sweep.replay.prober import Prober
 from cl_sweep.replay.seams import Decision, Schedule, Stage, Step
 from cl_sweep.seeds import shuffled
 
 
 class Timetable(Schedule, ABC):
+    needs_budget = True
+
     def __init__(self) -> None:
         self.due: Counter[int] = Counter()
 
@@ -40,31 +41,27 @@ def round_half_up(value: float) -> int:
     return int(value + 0.5)
 
 
-def budget(stage: Stage) -> int:
-    if stage.budget is None:
-        raise UserError("This method needs a number of passes: set method.passes=6, say, or method.match=gate.")
-    return stage.budget
-
-
 class UniformSteps(Timetable):
     def steps(self, stage: Stage) -> list[float]:
-        passes = budget(stage)
+        passes = stage.budget or 0
         return [j * stage.steps / (passes + 1) for j in range(1, passes + 1)]
 
 
 class RandomSteps(Timetable):
     def steps(self, stage: Stage) -> list[float]:
         order = shuffled(range(1, stage.steps + 1), stage.seed, "replay steps", stage.name)
-        return [order[j % len(order)] for j in range(budget(stage))]
+        return [order[j % len(order)] for j in range(stage.budget or 0)]
 
 
 class LastStep(Timetable):
     def steps(self, stage: Stage) -> list[float]:
-        return [stage.steps] * budget(stage)
+        return [stage.steps] * (stage.budget or 0)
 
 
 class StepLadder(Timetable):
     """The clock's ladder with a day of `calibration_steps` optimiser steps."""
+
+    needs_budget = False
 
     @validate_call(config=STRICT)
     def __init__(self, clock: ClockSettings) -> None:

@@ -64,6 +64,7 @@ class Schedule(Stateful):
     label: str | None = None
     variants: Sequence[str] = ()  # ablations, which the label shows
     cues: Sequence["Cue"] = ()
+    needs_budget = False
 
     def start_task(self, stage: Stage) -> None:
         pass

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from cl_sweep.build import build_learner, build_runner, encode_tasks
-from cl_sweep.data.streams import load_task
+from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.files import write_json
 from cl_sweep.model.loading import choose_device, choose_precision, load_tokenizer
@@ -33,7 +33,7 @@ class Attempt:
         self.environments: list[dict[str, Any]] = saved["environments"] if saved else []
         self._check_precision()
 
-        tasks = [load_task(settings, name) for name in settings.tasks]
+        tasks = Sources().load(settings, run.checksums)
         tokenizer = load_tokenizer(run.model_folder)
         encoded = encode_tasks(settings, tasks, tokenizer, run.model_folder)
         self.runner = build_runner(settings, encoded, build_learner(settings, tokenizer, run.model_folder), budgets)
@@ -128,7 +128,7 @@ class Attempt:
             log.info("Taking the plain path, which is slower: %s.", learner.why_plain)
         for task in self.data.values():
             for note in task["notes"]:
-                log.info("%s.", note)
+                log.info("%s", note)
         cut = sum(task["cut_train"] + task["cut_scored"] for task in self.data.values())
         if cut:
             total = sum(task["train"] + task["scored"] for task in self.data.values())

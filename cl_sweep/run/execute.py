@@ -70,7 +70,10 @@ def _attempt(run: PlannedRun, stop: StopRequest, live: bool) -> Outcome:
 def _check_unchanged(run: PlannedRun) -> None:
     """A result must not be filed under the identity of files that have since been edited."""
     assert run.model_folder is not None
-    if fingerprint(run.model_folder, run.settings.data.cache) != run.identity["model"]["fingerprint"]:
+    if (
+        fingerprint(run.model_folder, run.settings.model, run.settings.data.cache)
+        != run.identity["model"]["fingerprint"]
+    ):
         raise UserError(f"The model in {run.model_folder} has changed since this run was planned. Start it again.")
     if plugin_checksums(run.settings.method) != run.identity["method"].get("plugins", {}):
         raise UserError("A plug-in's source has changed since this run was planned. Start it again.")

@@ -35,12 +35,14 @@ def describe_tasks(tasks: list[Task], runner: Runner) -> dict[str, Any]:
     return {
         task.name: {
             "metric": task.metric,
+            "instruction": task.instruction,
             "labels": task.labels,
             "train": len(task.train),
             "heldout": len(task.heldout),
             "scored": len(task.scored),
-            "cut_train": sum(example.was_cut for example in encoded.train),
-            "cut_scored": sum(example.was_cut for example in encoded.scored),
+            "cut_train": sum(example.tokens_cut > 0 for example in encoded.train),
+            "cut_scored": sum(example.tokens_cut > 0 for example in encoded.scored),
+            "scored_in_train": task.scored_in_train,
             "notes": task.notes,
         }
         for task, encoded in zip(tasks, runner.tasks, strict=True)
@@ -82,8 +84,9 @@ def make_result(
         "provenance": {
             **environments[-1],
             "model_path": settings.model.path,
+            "lora_targets": runner.learner.adapter.targets,
             "model_revision": run.model_revision,
-            "data_checksums": {task["name"]: task["checksums"] for task in run.identity["tasks"]},
+            "data_checksums": run.checksums,
             "first_task_reused": record.first_stage_reused,
             "earlier_environments": environments[:-1],
         },

@@ -33,7 +33,11 @@ def run_identity(
         "protocol_version": PROTOCOL_VERSION,
         "seed": settings.seed,
         "tasks": [{"name": task, "checksums": checksums[task]} for task in settings.tasks],
-        "model": {"fingerprint": model_fingerprint, "precision": settings.model.precision},
+        "model": {
+            "fingerprint": model_fingerprint,
+            "precision": settings.model.precision,
+            "chat_template": settings.model.chat_template,
+        },
         "lora": asdict(settings.lora),
         "data": {"max_input_tokens": settings.data.max_input_tokens, "holdout": settings.data.holdout},
         "train": asdict(settings.train),

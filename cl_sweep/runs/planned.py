@@ -30,6 +30,10 @@ class PlannedRun:
         return digest(self.identity)
 
     @property
+    def checksums(self) -> dict[str, dict[str, str]]:
+        return {task["name"]: task["checksums"] for task in self.identity["tasks"]}
+
+    @property
     def name(self) -> str:
         return self.folder.path.name
 

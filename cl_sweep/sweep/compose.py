@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,6 @@ from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -20,14 +20,17 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from cl_sweep.config import MethodSettings, RunSettings, describe
+from cl_sweep.data.own.stream import describe_stream
 from cl_sweep.errors import UserError, did_you_mean, first_line
 from cl_sweep.provenance import PACKAGE
-from cl_sweep.sweep.overrides import Choice
+from cl_sweep.sweep.overrides import LITERAL_KEY, Choice
 
 # Inside the package once installed, and beside it in a checkout.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 GROUPS = ("stream", "order", "cue", "lambda", "method", "model", "recipe", "launcher", "experiment")
+NUMBER_GROUPS = ("order", "lambda")
 METHOD_FIELDS = {field.name for field in fields(MethodSettings)}
+HYDRA_STREAM = re.compile(rb"^(\xef\xbb\xbf)?(defaults:|source: *(?![ '\"]*files))", re.MULTILINE)
 RUN_SETTINGS = TypeAdapter(RunSettings)
 
 
@@ -37,6 +40,9 @@ class Composer:
         for folder in self.config_dirs:
             if not folder.is_dir():
                 raise UserError(f"--config-dir {folder} is not a folder.")
+            for path in folder.glob("*/*.yaml") if folder != CONF else ():
+                if (CONF / path.relative_to(folder)).is_file():
+                    raise UserError(f"{path} has the name of a built-in option, so Hydra would ignore it. Rename it.")
             if str(folder) not in sys.path:
                 sys.path.append(str(folder))  # for the modules that its files name by `_target_`
         self._composed: dict[tuple[str, ...], DictConfig] = {}
@@ -48,7 +54,9 @@ class Composer:
 
     def compose(self, choices: Sequence[Choice]) -> tuple[DictConfig, list[Choice]]:
         """The config, and the `method.` choices that its method has no key for."""
-        groups = tuple(self._group_override(choice) for choice in choices if choice.key in GROUPS)
+        choices = [plain for choice in choices for plain in self._own_stream_as_files(choice)]
+        options = [choice for choice in choices if self._names_a_file(choice)]
+        groups = tuple(map(self._group_override, options))
         # Composing is slow, so it is done once for each choice of groups, and plain keys are set on a copy.
         if groups not in self._composed:
             self._composed[groups] = self._compose_groups(groups)
@@ -56,9 +64,27 @@ class Composer:
         unused = []
         with _explained():
             for choice in choices:
-                if choice.key not in GROUPS and not _set_key(config, choice):
+                if choice in options:
+                    continue
+                if choice.key in NUMBER_GROUPS:
+                    config[choice.key] = _order(choice) if choice.key == "order" else _lambda(choice)
+                elif not _set_key(config, choice):
                     unused.append(choice)
         return config, unused
+
+    def _names_a_file(self, choice: Choice) -> bool:
+        """Hydra takes only text as a group's option, so a number is set as the one key that its file would hold."""
+        if choice.key in NUMBER_GROUPS:
+            return isinstance(choice.value, str) and choice.value in self.options(choice.key)
+        return choice.key in GROUPS
+
+    def _own_stream_as_files(self, choice: Choice) -> list[Choice]:
+        """A stream's YAML file in a --config-dir reads as it does by stream.path=, unless it builds on another stream."""
+        for folder in self.config_dirs if choice.key == "stream" else ():
+            path = folder / "stream" / f"{choice.value}.yaml"
+            if path.is_file() and not HYDRA_STREAM.search(path.read_bytes()):
+                return [Choice("", "stream", "files", "files"), Choice("", "stream.path", str(path), str(path))]
+        return [choice]
 
     def _group_override(self, choice: Choice) -> str:
         group, option = choice.key, str(choice.value)
@@ -66,13 +92,7 @@ class Composer:
             raise UserError(f"The group {group} cannot be left out. Choose from {', '.join(self.options(group))}.")
         if group == "experiment" and choice.value is None:
             return "~experiment"
-        if group in ("order", "lambda"):
-            # Hydra takes only text as an option, and needs a config for it.
-            number = _order(choice) if group == "order" else _lambda(choice)
-            option = str(number)
-            if option not in self.options(group):
-                ConfigStore.instance().store(option, {group: number}, group=group, package="_global_")
-        elif option not in self.options(group):
+        if option not in self.options(group):
             options = self.options(group)
             raise UserError(
                 f"There is no {group}={option}.{did_you_mean(option, options)} Choose from {', '.join(options)}."
@@ -92,6 +112,12 @@ def resolve(config: DictConfig) -> dict[str, Any]:
     with _explained():
         resolved = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     resolved.pop("sweep", None)
+    # A method file may have keys of its own, but one that nothing refers to is a slip.
+    written = str(OmegaConf.to_container(config.method)) if isinstance(config.get("method"), DictConfig) else None
+    for key in resolved["method"].keys() - METHOD_FIELDS if written else ():
+        if not re.search(rf"\.{re.escape(str(key))}\b[^{{}}]*\}}", written or ""):
+            hint = did_you_mean(str(key), METHOD_FIELDS)
+            raise UserError(f"The method file's key '{key}' is unknown, and no ${{method.{key}}} uses it.{hint}")
     return resolved
 
 
@@ -100,6 +126,8 @@ def validate(resolved: dict[str, Any]) -> RunSettings:
     values = {key: value for key, value in resolved.items() if key not in ("cue", "lambda")}
     if isinstance(values.get("method"), dict):
         values["method"] = {key: value for key, value in values["method"].items() if key in METHOD_FIELDS}
+    if isinstance(values.get("stream"), dict) and values["stream"].get("source") == "files":
+        values["stream"] = describe_stream(values["stream"])
     try:
         return RUN_SETTINGS.validate_python(values)
     except ValidationError as error:
@@ -110,6 +138,11 @@ def _set_key(config: DictConfig, choice: Choice) -> bool:
     """False for a key of some other method, which a sweep over several methods may well set."""
     key, known = choice.key, list(_keys(OmegaConf.to_container(config)))
     section, _, name = key.rpartition(".")
+    value = _escaped(choice.value) if LITERAL_KEY.fullmatch(key) and choice.value else choice.value
+    if section.startswith("stream.tasks.") and "stream.tasks" in known:
+        # A task's name may hold dots or be a number. Its keys are checked with the stream.
+        config.stream.tasks.merge_with({section.removeprefix("stream.tasks."): {name: value}})
+        return True
     # Only where something will check the name: + must not let a mistyped key through.
     may_add = section == "launcher.sbatch" or key == "method.label"
     may_add |= choice.prefix.startswith("+") and (
@@ -118,6 +151,8 @@ def _set_key(config: DictConfig, choice: Choice) -> bool:
     if key not in known and not may_add:
         if key.startswith("method."):
             return False
+        if key == "stream.path":
+            raise UserError("stream.path belongs to your own tasks. Add stream=files.")
         hint = did_you_mean(key, [*known, *GROUPS]) or next(
             (f" Did you mean '{other}'?" for other in known if other.endswith(f".{name}")), ""
         )
@@ -125,8 +160,13 @@ def _set_key(config: DictConfig, choice: Choice) -> bool:
     if choice.prefix == "~":
         (OmegaConf.select(config, section) if section else config).pop(name, None)
     else:
-        OmegaConf.update(config, key, choice.value)
+        OmegaConf.update(config, key, value)
     return True
+
+
+def _escaped(text: str) -> str:
+    """As OmegaConf needs text in which ${ starts no reference."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _keys(node: Any, prefix: str = "") -> Iterator[str]:

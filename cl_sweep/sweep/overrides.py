@@ -27,6 +27,9 @@ TEXT_KEYS = {
 # Here a comma is part of the value, as in SLURM's partition=a,b.
 NEVER_SWEPT = ("output_dir", "data.mirror", "data.cache_dir", "method.label", "launcher.")
 
+# Prose, column names and paths: no sweep, and no ${...} reference either.
+LITERAL_KEY = re.compile(r"stream\.(tasks\..+\.)?(path|name|instruction|template|input|output|train|dev|test|dataset)")
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -41,14 +44,16 @@ class Choice:
 
 def parse_axis(argument: str) -> list[Choice]:
     """The one or more values that `key=...` stands for."""
-    match = re.fullmatch(r"(\+{0,2}|~)([^=\s]+)\s*(?:=(.*))?", argument.strip(), re.DOTALL)
+    match = re.fullmatch(r"(~|\+{0,2})(stream\.tasks\.[^=]*[^=\s]|[^=\s]+)\s*(?:=(.*))?", argument.strip(), re.DOTALL)
     if not match or (match[3] is None and match[1] != "~"):
         raise UserError(f"Cannot read '{argument}'. Write settings as key=value, with no spaces around = or commas.")
     prefix, key, text = match[1], match[2], match[3]
     if text is None:
         return [Choice(prefix, key, "", None)]
-    if not text.strip():
+    if not text.strip() and not key.endswith(".instruction"):
         raise UserError(f"{key} has no value. Write {key}=VALUE, with no space after the =.")
+    if literal := LITERAL_KEY.fullmatch(key):
+        return [_literal(prefix, key, text, has_lines=literal[2] in ("instruction", "template"))]
     is_text = key in TEXT_KEYS or key.startswith("launcher.sbatch.")
     if is_text and text not in ("null", "true", "false") and text[0] not in "'\"":
         pieces = [text] if key.startswith(NEVER_SWEPT) or "${" in text else text.split(",")
@@ -65,6 +70,14 @@ def parse_axis(argument: str) -> list[Choice]:
     if not texts:
         raise UserError(f"'{argument}' holds no values. A range leaves out its end: range(1,4) is 1,2,3.")
     return [choice for text in texts for choice in parse_axis(f"{prefix}{key}={text}")]
+
+
+def _literal(prefix: str, key: str, text: str, has_lines: bool) -> Choice:
+    if text == "null":
+        return Choice(prefix, key, text, None)
+    is_quoted = len(text) > 1 and text[0] in "'\"" and text[-1] == text[0] and text[0] not in text[1:-1]
+    value = text[1:-1] if is_quoted else text
+    return Choice(prefix, key, text, value.replace("\\n", "\n") if has_lines else value)
 
 
 def parse_axes(arguments: list[str]) -> dict[str, list[Choice]]:

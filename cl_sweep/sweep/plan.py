@@ -1,5 +1,6 @@
 """From a grid to distinct runs, each with its identity and its folder."""
 
+import json
 import logging
 from collections.abc import Sequence
 from functools import cache
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from cl_sweep.config import RunSettings
 from cl_sweep.console import counted
-from cl_sweep.data.streams import data_checksums, load_task
+from cl_sweep.data.streams import Sources
 from cl_sweep.method import build_method, plugin_checksums
 from cl_sweep.model.files import fetch_model, find_model, model_name
 from cl_sweep.runs.folder import RUN_NAME, RunFolder, slug
@@ -21,9 +22,10 @@ log = logging.getLogger(__name__)
 def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
     """The distinct runs, with each reference before the controls that match it."""
     # All that can be checked without a model comes first, since fetching one may take minutes.
+    sources = Sources()
     for point in points:
         build_method(point.settings.method)
-        data_checksums(point.settings)
+        sources.checksums(point.settings)
     locate_model, existing = cache(fetch_model if download else find_model), cache(_existing_folders)
     runs: dict[tuple[Path, str], PlannedRun] = {}
 
@@ -32,7 +34,7 @@ def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
         model = locate_model(settings.model, settings.data.cache)
         identity = run_identity(
             settings,
-            data_checksums(settings),
+            sources.checksums(settings),
             model.fingerprint if model else f"{settings.model.path}@{settings.model.revision}",
             plugin_checksums(settings.method),
             reference.identity if reference else None,
@@ -66,13 +68,9 @@ def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
 
 def fetch_data(runs: Sequence[PlannedRun]) -> None:
     """Downloads and checks every task once, so that no run, and no job without a network, finds one missing."""
-    seen = set()
-    for run in runs:
-        for task in run.identity["tasks"]:
-            key = (digest(task), run.settings.data)
-            if key not in seen:
-                seen.add(key)
-                load_task(run.settings, task["name"])
+    distinct = {(json.dumps(run.checksums, sort_keys=True), run.settings.data): run for run in runs}
+    for run in distinct.values():
+        Sources().load(run.settings, run.checksums)
 
 
 def _readable_name(settings: RunSettings, label: str) -> str:

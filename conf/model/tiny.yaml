@@ -2,3 +2,4 @@
 path: builtin:tiny
 revision: null
 precision: auto
+chat_template: false

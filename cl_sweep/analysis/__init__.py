@@ -1,0 +1,1 @@
+"""From run folders and score files to tables, statistics and figures. Nothing here imports torch."""

@@ -1,0 +1,130 @@
+"""Scores as a CSV file, out and in: one row for each task after each stage, in training order."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from cl_sweep.analysis.render import as_csv, unguarded
+from cl_sweep.analysis.run import Run
+from cl_sweep.delimited import column_index, open_text, read_rows
+from cl_sweep.errors import UserError
+
+COLUMNS = ("stream", "method", "order", "seed", "after_task", "task", "score")
+NOT_SCORED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–")
+FIXED_CUE = re.compile(r"(\w+) (?:λ|lambda)=(\d+(?:\.\d+)?)")
+
+RunKey = tuple[str, ...]  # stream, method, order, seed
+Cells = dict[tuple[str, str], float | None]  # by after_task and task
+
+
+def scores_as_csv(runs: Sequence[Run]) -> str:
+    rows = [
+        (run.stream, run.label, run.order, run.seed, stage, task, score)
+        for run in runs
+        for stage, scores in zip(run.stages, run.scores, strict=True)
+        for task, score in zip(run.tasks, scores, strict=True)
+        if score is not None
+    ]
+    return as_csv(pd.DataFrame(rows, columns=list(COLUMNS)))
+
+
+def read_scores(path: Path, encoding: str) -> tuple[list[Run], list[str]]:
+    found = _read_cells(path, encoding)
+    if not found:
+        raise UserError(f"{path} has a header and no scores.")
+    runs, problems = [], []
+    for key, cells in found.items():
+        try:
+            runs.append(_as_run(path, key, cells))
+        except ValueError as error:
+            problems.append(f"Left out: {_name(path, key)}: {error}.")
+
+    # A run that stopped early looks like a whole run of a shorter stream.
+    task_sets = {(run.stream, frozenset(run.tasks)) for run in runs}
+    whole = []
+    for run in runs:
+        if longer := [tasks for stream, tasks in task_sets if stream == run.stream and set(run.tasks) < tasks]:
+            problems.append(
+                f"Left out: {run.source}: it lacks {', '.join(sorted(max(longer, key=len) - set(run.tasks)))}."
+            )
+        else:
+            whole.append(run)
+    if 0 < max((score or 0 for cells in found.values() for score in cells.values()), default=0) <= 1:
+        problems.append(
+            f"Warning: no score in {path} is above 1. They are read as points out of 100, not as fractions."
+        )
+    return whole, problems
+
+
+def _read_cells(path: Path, encoding: str) -> dict[RunKey, Cells]:
+    found: dict[RunKey, Cells] = defaultdict(dict)
+    wanted, places = f"A scores file has the columns {', '.join(COLUMNS)}.", []
+    with open_text(path, encoding, "--encoding ") as file:
+        for line, header, row in read_rows(file, path, lambda header: set(COLUMNS) <= set(header), wanted):
+            places = places or [column_index(header, name, path) for name in COLUMNS]
+            where = f"{path}, row {line}"
+            *names, text = (row[place].strip() if place < len(row) else "" for place in places)
+            if not all(names):
+                raise UserError(f"{where}: '{COLUMNS[names.index('')]}' is empty. Fill it in, or delete the row.")
+            stream, method, order, seed, stage, task = map(unguarded, names)
+            # A spreadsheet or pandas may have turned 42 into 42.0.
+            key = (stream, method, *(re.sub(r"^(\d+)[.,]0+$", r"\1", number) for number in (order, seed)))
+            score = _score(text, where)
+            if found[key].setdefault((stage, task), score) != score:
+                raise UserError(f"{where}: a second, different score for {task} after {stage} in this run. Keep one.")
+    return found
+
+
+def _score(text: str, where: str) -> float | None:
+    if text.casefold() in NOT_SCORED:
+        return None
+    try:
+        # No score reaches 1,000, so a comma can only be a decimal one.
+        score = float(text.removesuffix("%").replace(",", "."))
+    except ValueError:
+        score = math.nan
+    if not 0 <= score <= 100:
+        raise UserError(f"{where}: the score '{text}' is not a number from 0 to 100.")
+    return score
+
+
+def _as_run(path: Path, key: RunKey, cells: Cells) -> Run:
+    stages, scored = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+    is_joint = len(stages) == 1 and stages[0] not in scored
+    tasks = scored if is_joint else stages
+    if unlearned := [task for task in scored if task not in tasks]:
+        raise ValueError(f"{unlearned[0]} is scored, but is never the after_task")
+    scores = [[cells.get((stage, task)) for task in tasks] for stage in stages]
+    for k in range(0 if is_joint else len(stages)):
+        for i in range(k + 1, len(tasks)):
+            if scores[k][i] is not None and scores[i][k] is None:
+                raise ValueError(f"its rows are not in training order ({tasks[i]} seems to come before {stages[k]})")
+            scores[k][i] = None  # a score before a task was learned enters no measure here
+    for at, task in enumerate(tasks):
+        for stage in {min(at, len(stages) - 1), len(stages) - 1}:
+            if scores[stage][at] is None:
+                raise ValueError(f"{task} has no score after {stages[stage]}")
+    stream, method, order, seed = key
+    cue = FIXED_CUE.fullmatch(method)
+    return Run(
+        source=_name(path, key),
+        stream=stream,
+        order=order,
+        seed=seed,
+        method={"Replay baseline": "baseline", "Combined gate": "gate", "No replay": "none"}.get(method, method),
+        label=method,
+        tasks=tasks,
+        stages=stages,
+        scores=scores,
+        setting={"source": "csv"},
+        setting_name="scores from CSV",
+        schedule={"cue": cue[1].lower(), "lambda": float(cue[2])} if cue else {},
+    )
+
+
+def _name(path: Path, key: RunKey) -> str:
+    return "{} ({}, {}, order {}, seed {})".format(path, *key)

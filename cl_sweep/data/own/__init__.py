@@ -1,0 +1,1 @@
+"""stream=files: the user's own tasks."""

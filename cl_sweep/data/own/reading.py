@@ -1,0 +1,152 @@
+"""One of the user's tasks, read twice: once to check and count every row, and once for the rows that a run uses."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from cl_sweep.config import OwnTaskSettings
+from cl_sweep.console import counted
+from cl_sweep.data.own.records import TaskSource
+from cl_sweep.data.own.shapes import Shape, choose_shape
+from cl_sweep.data.tasks import Example, Selection, Task, select_rows
+from cl_sweep.errors import UserError
+from cl_sweep.metrics import Metric
+from cl_sweep.seeds import shuffled
+
+MAX_LABELS = 200
+MAX_GUESSED_LABELS = 50
+MAX_LABEL_WORDS = 5
+SPLIT_SHARE, MAX_SPLIT_ROWS = 0.2, 1000
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    checksum: str = ""
+    answers: Counter[str] = field(default_factory=Counter)  # the first MAX_LABELS + 1 distinct ones
+    single_words: bool = True
+
+
+class TaskReader:
+    def __init__(self, name: str, settings: OwnTaskSettings) -> None:
+        self.name, self.settings = name, settings
+        self.source = TaskSource(settings)
+        self.shapes: dict[str, Shape] = {}
+        self.unused_columns: list[str] = []
+        self.left_out: dict[str, list[str]] = {}
+        self.notes: list[str] = []
+
+    def read(self, split: str, selection: Selection) -> tuple[Task, dict[str, str]]:
+        """The task, and checksums of its rows as read: how a file was saved, and where, makes no difference."""
+        other = "dev" if split == "test" else "test"
+        scored_split = next((name for name in (split, other) if name in self.source.splits), None)
+        train = self._survey("train")
+        checksums = {"train": train.checksum}
+        if scored_split:
+            scored = self._survey(scored_split)
+            checksums[scored_split] = scored.checksum
+            train_rows, scored_count = train.rows, scored.rows
+            streams = self._examples("train"), self._examples(scored_split)
+            if scored_split != split:
+                self.notes.append(f"has no {split} file, so it is scored on {scored_split}")
+        else:
+            set_aside = self._seeded_split(train.rows)
+            train_rows, scored_count = train.rows - len(set_aside), len(set_aside)
+            streams = (
+                (row for at, row in enumerate(self._examples("train")) if at not in set_aside),
+                (row for at, row in enumerate(self._examples("train")) if at in set_aside),
+            )
+
+        metric, labels = self._metric(train)
+        instruction = self._instruction(labels)
+        checksums["reading"] = hashlib.sha256(ascii((instruction, metric, labels)).encode()).hexdigest()
+        for name, places in self.left_out.items():
+            self.notes.append(
+                f"leaves out {counted(len(places), 'row')} of {name} with no answer, the first at {places[0]}"
+            )
+        task = Task(self.name, instruction, metric, labels, notes=tuple(f"{self.name} {note}" for note in self.notes))
+        return select_rows(task, streams[0], train_rows, streams[1], scored_count, selection), checksums
+
+    def _rows(self, split: str) -> Iterator[tuple[str, str, str, tuple[str, ...]]]:
+        left_out, shapes = [], {}
+        for where, record in self.source.records(split):
+            # Decided for each set of keys, since the objects of a JSON file need not all have the same.
+            if (keys := tuple(record)) not in shapes:
+                shapes[keys] = self._shape(split, keys, where)
+            instruction, text, references = shapes[keys].read(record, where)
+            if references:
+                yield where, instruction, text, references
+            elif self.source.definition is not None or self.settings.dataset:
+                left_out.append(where)  # published sets have such rows, and their user cannot mend them
+            else:
+                raise UserError(f"{where}: '{shapes[keys].output}' is empty. Fill it in, or delete the row.")
+        if left_out:
+            self.left_out[split] = left_out
+
+    def _shape(self, split: str, columns: tuple[str, ...], where: str) -> Shape:
+        shape = choose_shape(columns, self.settings, where)
+        if split == "train" and split not in self.shapes:
+            self.unused_columns = [column for column in columns if column and column not in shape.columns]
+        self.shapes.setdefault(split, shape)
+        return shape
+
+    def _examples(self, split: str) -> Iterator[Example]:
+        for number, (where, instruction, text, references) in enumerate(self._rows(split), 1):
+            yield Example(f"{self.name}-{split}-{number}", text, references, instruction, where)
+
+    def _survey(self, split: str) -> Survey:
+        survey, checksum = Survey(), hashlib.sha256()
+        for _, instruction, text, references in self._rows(split):
+            survey.rows += 1
+            checksum.update(ascii((instruction, text, references)).encode())
+            answer = references[0]
+            if answer in survey.answers or len(survey.answers) <= MAX_LABELS:
+                survey.answers[answer] += 1
+            # Only for ASCII, since a whole Chinese sentence has no spaces either.
+            survey.single_words = survey.single_words and answer.isascii() and len(answer.split()) == 1
+        if not survey.rows:
+            raise UserError(f"{self.source.name_of(split)} has no examples with an answer. Add some, or remove it.")
+        survey.checksum = checksum.hexdigest()
+        return survey
+
+    def _seeded_split(self, rows: int) -> set[int]:
+        if rows < 2:
+            raise UserError(
+                f"{self.source.name_of('train')} has one row and no test file beside it. Add rows, or that file."
+            )
+        size = min(math.ceil(SPLIT_SHARE * rows), MAX_SPLIT_ROWS)
+        self.notes.append(f"has no file to score on, so a seeded split sets aside {size} of its {rows} train rows")
+        return set(shuffled(range(rows), "split", self.name)[:size])
+
+    def _metric(self, train: Survey) -> tuple[Metric, tuple[str, ...]]:
+        answers, listed, asked = train.answers, self.source.listed_labels(), self.settings.metric
+        if listed and (unlisted := sorted(answers.keys() - set(listed))):
+            raise UserError(f"{self.settings.labels_file} lacks the label {unlisted[0]!r} of the train file. Add it.")
+        is_named_label = self.shapes["train"].output == "label"
+        few_and_short = len(answers) <= min(MAX_GUESSED_LABELS, train.rows / 2) and all(
+            len(answer.split()) <= MAX_LABEL_WORDS for answer in answers
+        )
+        has_labels = bool(listed) or few_and_short or (is_named_label and len(answers) <= MAX_LABELS)
+        exact = asked == "exact_match" if asked else has_labels or is_named_label or train.single_words
+        labels = tuple(listed or sorted(answers)) if exact and has_labels else ()
+
+        shape, how = self.shapes["train"], "exact match" if exact else "ROUGE-L"
+        unused = f" (not {', '.join(self.unused_columns)})" if self.unused_columns else ""
+        self.notes.append(
+            f"reads {'/'.join(shape.columns)}{unused}, and is scored by {how}"
+            + (f" over {counted(len(labels), 'label')}" if labels else "")
+        )
+        return "exact_match" if exact else "rouge_l_unicode", labels
+
+    def _instruction(self, labels: tuple[str, ...]) -> str:
+        if self.settings.instruction is not None:
+            return self.settings.instruction.strip()
+        if self.source.definition or self.shapes["train"].instruction:
+            return self.source.definition or ""
+        # Without one, the model could not tell two tasks apart.
+        options = f" Choose one of: {', '.join(labels)}." if 0 < len(labels) <= MAX_GUESSED_LABELS else ""
+        instruction = f"Task: {self.name}.{options}"
+        self.notes.append(f'is given the instruction "{instruction}"')
+        return instruction

@@ -1,0 +1,55 @@
+"""The user's tasks are read when a run is planned, and the rows it uses are kept in the cache.
+
+So a queued job needs neither the files nor a network, and editing a file cannot change it.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from cl_sweep.config import RunSettings
+from cl_sweep.data.own.reading import TaskReader
+from cl_sweep.data.tasks import Selection, Task
+from cl_sweep.errors import UserError
+from cl_sweep.files import write_atomically
+
+TASK = TypeAdapter(Task)
+
+
+class OwnTasks:
+    def __init__(self) -> None:
+        self._checksums: dict[str, dict[str, str]] = {}
+
+    def task_names(self, settings: RunSettings) -> list[str]:
+        return list(settings.stream.tasks)
+
+    def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
+        key = repr(
+            (task, settings.stream.tasks[task], settings.eval.split, Selection.of(settings), settings.data.cache)
+        )
+        if key not in self._checksums:
+            self._checksums[key] = self._read(settings, task)[1]
+        return self._checksums[key]
+
+    def load(self, settings: RunSettings, task: str, checksums: dict[str, str]) -> Task:
+        try:
+            return TASK.validate_json(_kept_path(settings, task, checksums).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            loaded, now = self._read(settings, task)
+        if now != checksums:
+            raise UserError(f"The files of {task} have changed since this run was planned. Start it again.")
+        return loaded
+
+    def _read(self, settings: RunSettings, name: str) -> tuple[Task, dict[str, str]]:
+        reader = TaskReader(name, settings.stream.tasks[name])
+        task, checksums = reader.read(settings.eval.split, Selection.of(settings))
+        write_atomically(_kept_path(settings, name, checksums), TASK.dump_json(task))
+        return task, checksums
+
+
+def _kept_path(settings: RunSettings, task: str, checksums: dict[str, str]) -> Path:
+    key = json.dumps([task, checksums, asdict(Selection.of(settings))], sort_keys=True)
+    return settings.data.cache / "tasks" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"

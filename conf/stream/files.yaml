@@ -1,0 +1,14 @@
+# Your own tasks; see docs/own-tasks.md. A null key takes its value from the stream's YAML file, or from the data.
+source: files
+path: null  # a folder with a subfolder for each task, or a YAML file
+name: null
+orders: null  # how many (3), or lists of task names
+# For every task; stream.tasks.NAME.KEY=... sets one task's.
+instruction: null
+metric: null
+input: null
+template: null
+output: null
+encoding: null
+quotes: null
+tasks: {}

@@ -1,0 +1,55 @@
+import os
+import sys
+
+import pytest
+from helpers import Study, settings_of
+from hypothesis import settings
+
+from cl_sweep.data.streams import Sources
+from cl_sweep.errors import UserError
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    root = tmp_path_factory.mktemp("environment")
+    os.environ.update(
+        CL_SWEEP_CACHE=str(root / "cache"),
+        HF_DATASETS_CACHE=str(root / "datasets"),
+        HF_DATASETS_OFFLINE="1",
+        WANDB_MODE="offline",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_X_DISABLE_STATS="true",
+        WANDB_CACHE_DIR=str(root / "wandb"),
+        WANDB_DATA_DIR=str(root / "wandb"),
+        WANDB_CONFIG_DIR=str(root / "wandb"),
+    )
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins(tmp_path_factory):
+    """Tests write plug-ins of the same name into different folders."""
+    path = list(sys.path)
+    yield
+    sys.path[:] = path
+    for name, module in list(sys.modules.items()):
+        if name.startswith("my_") and module is not None:
+            del sys.modules[name]
+
+
+@pytest.fixture
+def study(tmp_path):
+    return Study(tmp_path / "outputs")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    run = settings_of("stream=standard_cl")
+    try:
+        Sources().load(run, Sources().checksums(run))
+    except UserError as error:
+        if os.environ.get("CL_SWEEP_DATA_MIRROR") and os.environ.get("CI"):
+            raise
+        pytest.skip(f"the benchmark files need a network or CL_SWEEP_DATA_MIRROR: {str(error).splitlines()[0]}")

@@ -1,0 +1,39 @@
+"""Small random models of several architectures, with the tiny model's tokenizer."""
+
+import shutil
+
+import torch
+import transformers
+from helpers import settings_of
+
+from cl_sweep.build import build_learner
+from cl_sweep.model.loading import load_tokenizer
+from cl_sweep.model.tiny import tiny_folder
+
+EOS = 256
+SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
+         "num_key_value_heads": 2, "vocab_size": 257, "initializer_range": 0.2, "bos_token_id": EOS, "eos_token_id": EOS}  # fmt: skip
+CONFIGS = {
+    "qwen3": lambda: transformers.Qwen3Config(**SHAPE, head_dim=16),
+    "llama": lambda: transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, attention_bias=True),
+    "sliding": lambda: transformers.Qwen3Config(**SHAPE, head_dim=16, use_sliding_window=True, sliding_window=4, max_window_layers=0),
+    "capped": lambda: transformers.Gemma2Config(**SHAPE, head_dim=16, final_logit_softcapping=2.0),
+    "gpt2": lambda: transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, vocab_size=257, n_positions=512,
+                                            initializer_range=0.2, bos_token_id=EOS, eos_token_id=EOS),
+}  # fmt: skip
+
+
+def save_model(architecture, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(CONFIGS[architecture]()).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tiny_folder(settings_of().data.cache) / name, folder)
+    return folder
+
+
+def learner_for(folder, *overrides, moved=True):
+    """`moved` leaves the start, where B is zero and so A has no gradient."""
+    learner = build_learner(settings_of(*overrides), load_tokenizer(folder), folder)
+    if moved:
+        learner.set_weights(0.05 * torch.randn(len(learner.weights), generator=torch.Generator().manual_seed(1)))
+    return learner

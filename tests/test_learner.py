@@ -1,0 +1,275 @@
+"""The fast path against transformers' own forward pass, and the learner's arithmetic."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import example, train_settings
+from models import CONFIGS, EOS, learner_for, save_model
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+from cl_sweep.model.attention import PaddedAttention
+from cl_sweep.replay import KlCue, PerfCue
+from cl_sweep.replay.prober import Prober
+from cl_sweep.runner import learning_rate
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+ALL_LAYERS = "lora.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: save_model(name, tmp_path_factory.mktemp(name)) for name in CONFIGS}
+
+
+def mixed_batch(size=7):
+    """Two instructions and none, inputs from empty to longer than an attention piece, and answers of any length."""
+    draw = random.Random(0)
+
+    def tokens(count):
+        return [draw.randrange(EOS) for _ in range(count)]
+
+    instructions = [tokens(9), tokens(140), []]
+    inputs = [5, 0, 150, 31, 2, 17, 8] * 2
+    return [
+        example(instructions[at % 3] + tokens(inputs[at] + (at > 6)), [*tokens(at % 5), EOS], len(instructions[at % 3]), str(at), max_new_tokens=3 + at)
+        for at in range(size)
+    ]  # fmt: skip
+
+
+def reference_logits(learner, item):
+    """One example alone, through PEFT and transformers."""
+    ids = torch.tensor([item.prompt + item.answer], device=learner.device)
+    return learner.adapter.model(input_ids=ids).logits[0, len(item.prompt) - 1 : -1].float()
+
+
+def reference_gradient(learner, batch):
+    learner.adapter.gradient.zero_()
+    logits = torch.cat([reference_logits(learner, item) for item in batch])
+    loss = torch.nn.functional.cross_entropy(
+        logits, torch.tensor([t for item in batch for t in item.answer], device=learner.device)
+    )
+    loss.backward()
+    return loss.item(), learner.adapter.gradient.clone()
+
+
+def reference_output(learner, item):
+    tokens = []
+    while len(tokens) < item.max_new_tokens:
+        ids = torch.tensor([[*item.prompt, *tokens]], device=learner.device)
+        if (token := learner.adapter.model(input_ids=ids).logits[0, -1].argmax().item()) == learner.engine.eos:
+            break
+        tokens.append(token)
+    return tokens
+
+
+def gradient(learner, batch, seed=0):
+    return learner.accumulate_gradient(batch, seed).item(), learner.adapter.gradient.clone()
+
+
+def assert_same(ours, theirs, tolerance=1e-4):
+    assert ours[0] == pytest.approx(theirs[0], abs=tolerance)
+    assert theirs[1].abs().max() > 100 * tolerance or tolerance > 1e-3
+    torch.testing.assert_close(ours[1], theirs[1], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("architecture", CONFIGS)
+def test_loss_gradients_and_outputs_equal_transformers(folders, architecture, device):
+    options = (folders[architecture], "lora.dropout=0", f"compute.device={device}", "model.precision=fp32")
+    learner, plain, batch = learner_for(*options), learner_for(*options, "compute.path=plain"), mixed_batch()
+    assert learner.engine.name == ("fast" if architecture in ("qwen3", "llama") else "plain")
+    assert_same(gradient(learner, batch), reference_gradient(plain, batch))
+    with torch.no_grad():
+        assert learner.engine.generate(batch) == [reference_output(plain, item) for item in batch]
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "llama"])
+@pytest.mark.parametrize("targets", ["lora.r=8", ALL_LAYERS])
+@pytest.mark.parametrize("padded", [False, True])
+def test_both_paths_agree_even_with_dropout(folders, architecture, targets, padded):
+    options = (folders[architecture], "lora.dropout=0.3", targets)
+    fast, plain, batch = learner_for(*options), learner_for(*options, "compute.path=plain"), mixed_batch()
+    if padded:
+        fast.engine.attention = PaddedAttention  # what a GPU takes
+    assert_same(gradient(fast, batch), gradient(plain, batch))
+    assert gradient(fast, batch, seed=0)[0] != gradient(fast, batch, seed=1)[0]
+    assert fast.generate(batch) == plain.generate(batch)
+
+
+def test_dropout_drops_at_its_rate_and_keeps_the_mean(folders):
+    dropout = learner_for(folders["llama"], "lora.dropout=0.05").adapter.dropouts[0]
+    dropout.keep = dropout.draw(20_000, torch.Generator().manual_seed(0))
+    output = dropout(torch.ones(20_000, dropout.width))
+    assert (output == 0).float().mean().item() == pytest.approx(0.05, abs=0.001)
+    assert output.mean().item() == pytest.approx(1, abs=0.002)
+
+
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_rows_that_stop_early_leave_the_others_alone(folders, path):
+    learner, batch = learner_for(folders["qwen3"], f"compute.path={path}"), mixed_batch(14)
+    with torch.no_grad():
+        learner.engine.eos = learner.engine.generate(batch)[5][2]  # a token that this model does produce
+        expected = [reference_output(learner, item) for item in batch]
+        assert len(expected[5]) <= 2
+        assert learner.engine.generate(batch) == expected
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_no_example_attends_to_another(folders, padded):
+    learner, batch = learner_for(folders["qwen3"]), mixed_batch()
+    if padded:
+        learner.engine.attention = PaddedAttention
+    changed = [replace(batch[0], prompt=(*batch[0].prompt[:9], 7, 7, 7, 7, 7)), *batch[1:]]
+    before, after = (learner.probe(examples, generate=False).hidden for examples in (batch, changed))
+    assert [torch.equal(a, b) for a, b in zip(before, after, strict=True)] == [False] + [True] * 6
+
+
+def test_the_instruction_is_computed_once(folders):
+    batch = [example([1, 2, 3, 10 + at], [5, EOS], shared=3) for at in range(8)]
+    assert len(learner_for(folders["qwen3"]).engine.layout(batch).tokens) == 3 + 8 * 2
+
+
+def test_a_probe_that_follows_the_gold_answer_decodes_what_greedy_does(folders):
+    learner, batch = learner_for(folders["llama"]), mixed_batch()
+    with torch.no_grad():
+        greedy = learner.engine.generate(batch)
+    # Gold answers that agree with the model for none, some or all of its tokens, and beyond its limit.
+    golden = [
+        replace(item, answer=(*output[: 2 * at], 1, 1, EOS))
+        for at, (item, output) in enumerate(zip(batch, greedy, strict=True))
+    ]
+    assert learner.probe(golden, generate=True).outputs == learner.generate(batch)
+
+
+@pytest.mark.parametrize("micro_batch", ["null", "1"])
+def test_the_loss_is_a_mean_over_tokens_however_it_is_split(folders, monkeypatch, micro_batch):
+    learner = learner_for(folders["qwen3"], f"compute.micro_batch_size={micro_batch}")
+
+    def logits(batch, layout):
+        losses = torch.tensor([4.0 if len(item.answer) == 1 else 1.0 for item in batch for _ in item.answer])
+        return torch.stack([(-losses).exp(), 1 - (-losses).exp()], dim=1).log().requires_grad_()
+
+    monkeypatch.setattr(learner.engine, "answer_logits", logits)
+    assert gradient(learner, [example(answer=[0]), example(answer=[0] * 9)])[0] == pytest.approx(1.3)
+
+
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_the_stop_token_keeps_its_loss_when_it_is_also_the_pad_token(folders, path):
+    learner = learner_for(folders["qwen3"], f"compute.path={path}", "lora.dropout=0")
+    assert learner.tokenizer.pad_token_id == learner.tokenizer.eos_token_id == EOS
+    batch = [example([1, 2], [EOS]), example([3, 4, 5, 6, 7], [EOS])]
+    expected = sum(-reference_logits(learner, item).log_softmax(-1)[0, EOS].item() for item in batch) / 2
+    assert gradient(learner, batch)[0] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("can't allocate memory")]
+)
+def test_running_out_of_memory_splits_the_batch_and_gives_the_same_update(folders, monkeypatch, error):
+    learner, batch = learner_for(folders["qwen3"], "lora.dropout=0.2"), mixed_batch()
+    expected, outputs = gradient(learner, batch), learner.generate(batch)
+
+    def small_memory(work):
+        def attempt(part, *rest):
+            # The second part fails after the first has added to the gradient.
+            if len(part) > 4 or (len(part) > 2 and part[0].id != "0"):
+                raise error
+            return work(part, *rest)
+
+        return attempt
+
+    for name in ("answer_logits", "generate"):
+        monkeypatch.setattr(learner.engine, name, small_memory(getattr(learner.engine, name)))
+    assert_same(gradient(learner, batch), expected, 1e-5)
+    assert learner.generate(batch) == outputs
+
+
+def test_training_equals_trainer_with_peft(folders, tmp_path):
+    learner = learner_for(folders["llama"], "lora.dropout=0", "train.clip=0.5", moved=False)
+    batch, train = mixed_batch(12), train_settings(lr=2e-3, warmup_steps=2)
+    config = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=32, target_modules=["q_proj", "v_proj"])
+    theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(folders["llama"]), config)
+    theirs.load_state_dict(learner.adapter.model.state_dict())
+    rows = [{"input_ids": [*e.prompt, *e.answer], "labels": [-100] * len(e.prompt) + [*e.answer]} for e in batch]
+    arguments = TrainingArguments(
+        tmp_path, per_device_train_batch_size=2, num_train_epochs=1, learning_rate=2e-3, warmup_steps=2, max_grad_norm=0.5,
+        train_sampling_strategy="sequential", use_cpu=True, report_to="none", save_strategy="no", disable_tqdm=True,
+    )  # fmt: skip
+    Trainer(theirs, arguments, DataCollatorForSeq2Seq(learner.tokenizer), rows).train()
+
+    optimizer, start = learner.new_optimizer(), learner.weights.detach().clone()
+    for step in range(1, 7):
+        before = learner.weights.detach().clone()
+        _, l2 = learner.step(batch[2 * step - 2 : 2 * step], optimizer, learning_rate(train, step, 6), 0)
+        assert l2 == pytest.approx((learner.weights - before).norm().item(), rel=1e-5)
+    expected = torch.cat([weight.flatten() for weight in theirs.parameters() if weight.requires_grad])
+    assert (learner.weights - expected).norm() < 1e-3 * (expected - start).norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_under_bf16_the_adapter_and_its_optimiser_stay_fp32(folders, device):
+    options = (folders["qwen3"], "lora.dropout=0", f"compute.device={device}")
+    learner, exact = learner_for(*options, "model.precision=bf16"), learner_for(*options, "model.precision=fp32")
+    assert gradient(learner, mixed_batch())[0] == pytest.approx(gradient(exact, mixed_batch())[0], abs=0.05)
+    assert torch.cosine_similarity(learner.adapter.gradient, exact.adapter.gradient, dim=0) > 0.99
+    optimizer = learner.new_optimizer()
+    _, l2 = learner.step(mixed_batch(), optimizer, 1e-6, 0)
+    assert l2 == pytest.approx(
+        1e-6 * len(learner.weights) ** 0.5, rel=0.02
+    )  # Adam's first step moves each weight by lr
+    assert {learner.weights.dtype, optimizer.state[learner.weights]["exp_avg"].dtype} == {torch.float32}
+    assert learner.engine.model.lm_head.weight.dtype == torch.bfloat16
+    assert len(learner.probe(mixed_batch(), generate=True).outputs) == 7
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_buckets_and_the_fused_optimiser_give_the_same_step(folders, monkeypatch, device):
+    if device == "cpu":  # tracing without generating code takes seconds, and needs no compiler
+        compile = torch.compile
+        monkeypatch.setattr(
+            torch, "compile", lambda function, mode: compile(function, backend="aot_eager", fullgraph=True)
+        )
+    options = (folders["qwen3"], f"compute.device={device}", "model.precision=fp32")
+    tuned = ("compute.compile=true", "compute.fused_optimizer=true", f"compute.cuda_graphs={device == 'cuda'}")
+    eager, compiled = learner_for(*options), learner_for(*options, *tuned)
+    for seed in range(3):
+        assert_same(gradient(compiled, mixed_batch(), seed), gradient(eager, mixed_batch(), seed))
+    steps = [learner.step(mixed_batch(), learner.new_optimizer(), 1e-3, 0) for learner in (compiled, eager)]
+    assert steps[0] == pytest.approx(steps[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "capped"])
+def test_the_probers_readings(folders, architecture):
+    learner, probes = learner_for(folders[architecture]), mixed_batch(8)
+    probes = [
+        replace(item, references=(output,)) for item, output in zip(probes, learner.generate(probes), strict=True)
+    ]
+    prober = Prober(learner, [KlCue(), PerfCue()], kl_count=6)
+    prober.use(probes)
+    prober.take_snapshot()
+    before = [reference_logits(learner, item).log_softmax(-1) for item in probes]
+    unmoved = prober.measure()
+    assert (unmoved.kl, unmoved.hidden_change, unmoved.score) == (pytest.approx(0, abs=1e-6), 0, 1)
+
+    learner.set_weights(learner.weights.detach() * 1.3)
+    weights, random_state = learner.weights.detach().clone(), torch.get_rng_state()
+    reading = prober.measure()
+    assert torch.equal(learner.weights, weights) and torch.equal(torch.get_rng_state(), random_state)
+    now = [reference_logits(learner, item).log_softmax(-1) for item in probes]
+    kl = [(p.exp() * (p - q)).sum(-1).mean().item() for p, q in zip(before[:6], now[:6], strict=True)]
+    losses = [-q[range(len(q)), item.answer].mean().item() for q, item in zip(now, probes, strict=True)]
+    kept = [output == item.references[0] for output, item in zip(learner.generate(probes), probes, strict=True)]
+    assert reading.kl == pytest.approx(sum(kl) / 6, rel=1e-3)
+    assert reading.loss == pytest.approx(sum(losses) / 8, rel=1e-4)
+    assert reading.entropy == pytest.approx(sum(-(q.exp() * q).sum(-1).mean().item() for q in now) / 8, rel=1e-4)
+    assert (reading.score, reading.baseline_score) == (sum(kept) / 8, 1)
+    assert (prober.cost.steps, prober.cost.tokens) == (3, 3 * sum(item.length for item in probes))
+
+
+def test_the_fisher_is_the_mean_squared_gradient_of_the_log_likelihood(folders):
+    learner, batch = learner_for(folders["qwen3"], "lora.dropout=0.5"), mixed_batch(3)
+    squares = [(reference_gradient(learner, [item])[1] * len(item.answer)) ** 2 for item in batch]
+    torch.testing.assert_close(learner.fisher(batch), sum(squares) / 3, rtol=1e-3, atol=1e-5)

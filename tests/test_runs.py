@@ -1,0 +1,311 @@
+"""Whole runs with the tiny model."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+import yaml
+from helpers import LEARNS, ROOT, Study, plan, refusal, settings_of, write
+from models import save_model
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+from cl_sweep.build import build_stages, encode_tasks
+from cl_sweep.data import demo
+from cl_sweep.data.streams import Sources
+from cl_sweep.model.learner import Learner
+from cl_sweep.model.loading import load_tokenizer
+from cl_sweep.model.tiny import tiny_folder
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    study = Study(tmp_path_factory.mktemp("runs"))
+    methods = "method=none,baseline,fixed,gate,mix,ewc,forever,joint"
+    return {run.result["method"]: run for run in study.sweep(*LEARNS, methods, "compute.reuse_first_task=false")}
+
+
+def passes_by_task(run):
+    return Counter(replay["task"] for replay in run.result["replays"])
+
+
+def test_what_a_run_leaves(runs):
+    run = runs["gate"]
+    result = run.result
+    assert {path.name for path in run.path.iterdir()} == {
+        ".lock", "adapter", "config.yaml", "predictions", "result.json", "run.log", "trace.jsonl"
+    }  # fmt: skip
+    assert run.path.name == f"demo-order1-gate-tiny-smoke-seed42-{result['hash']}"
+    assert (result["format_version"], result["tasks"]) == (1, ["animal", "place", "mood"])
+    assert [[score is None for score in row] for row in result["scores"]] == [[0, 1, 1], [0, 0, 1], [0, 0, 0]]
+    assert result["op"] == pytest.approx(sum(result["scores"][2]) / 3) and result["op"] > 0
+    assert result["replay_passes"] == len(result["replays"]) == sum(event["event"] == "replay" for event in run.trace)
+    assert result["replays"][0] == {"task": "place", "step": 4}
+    assert [(step["task"], step["step"]) for step in run.steps] == [
+        (t, n) for t in result["tasks"] for n in range(1, 37)
+    ]
+    assert {"loss", "l2", "tau", "cue_kl", "cue_perf", "alpha", "lambda_kl", "lambda_perf"} <= run.steps[-1].keys()
+    assert (result["cost"]["probe"]["steps"], result["schedule"]["probe_steps"]) == (2 * 9, 2 * 8)
+    assert {"code_version", "libraries", "model_revision", "data_checksums", "device", "precision"} <= result[
+        "provenance"
+    ].keys()
+    rows = run.predictions["after-03/02-place.jsonl"]
+    assert sum(row["score"] for row in rows) / 12 == pytest.approx(result["scores"][2][1])
+    invalid = sum(row["output"].casefold() not in ("europe", "asia", "africa") for row in rows)
+    assert result["invalid_labels"][2][1] == pytest.approx(100 * invalid / 12)
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["method"]["schedule"]["mixer"]["weight"] == 2
+
+
+def test_replay_does_not_advance_tau(runs):
+    steps = [step for step in runs["baseline"].steps if step["task"] == "mood"]
+    assert steps[-1]["tau"] == pytest.approx(sum(step["l2"] for step in steps))
+    assert steps[3]["day"] == pytest.approx(sum(step["l2"] for step in steps[:4]))
+
+
+def test_lambda_0_gives_the_baselines_adapter_bit_for_bit(runs, study):
+    for run in study.sweep(*LEARNS, "lambda=0", "cue=kl,perf"):
+        assert run.result["cost"]["probe"]["steps"] > 0
+        assert run.adapter == runs["baseline"].adapter != runs["fixed"].adapter
+
+
+@pytest.mark.parametrize("method", ["none", "fixed", "gate"])
+def test_methods_are_identical_until_their_first_different_decision(runs, method):
+    def history(run):
+        return [(e["event"], e["task"], e.get("step"), e.get("loss"), e.get("l2"), e.get("losses")) for e in run.trace]
+
+    ours, theirs = next(
+        pair for pair in zip(history(runs[method]), history(runs["baseline"]), strict=False) if pair[0] != pair[1]
+    )
+    assert {ours[0], theirs[0]} in ({"replay", "step"}, {"replay", "score"})
+
+
+def test_other_test_labels_change_neither_adapter_nor_replays(runs, study, monkeypatch):
+    rows = demo._rows
+
+    def relabelled(task, split):
+        return (
+            rows(task, split)
+            if split == "train"
+            else [demo.Example(row.id, row.input, ("a longer label",)) for row in rows(task, split)]
+        )
+
+    monkeypatch.setattr(demo, "_rows", relabelled)
+    run = study.run(*LEARNS, "method=gate")
+    assert run.result["op"] == 0
+    assert (run.adapter, run.result["replays"]) == (runs["gate"].adapter, runs["gate"].result["replays"])
+
+
+def test_each_task_and_its_replay_have_their_own_optimiser_and_rate(study, monkeypatch):
+    calls, step = [], Learner.step
+
+    def spy(learner, batch, optimizer, lr, *rest):
+        calls.append((optimizer, lr, tuple(item.id for item in batch)))
+        return step(learner, batch, optimizer, lr, *rest)
+
+    monkeypatch.setattr(Learner, "step", spy)
+    study.sweep(
+        "method=none,baseline",
+        "train.lr=0.006",
+        "train.warmup_steps=2",
+        "replay.lr_scale=0.5",
+        "compute.reuse_first_task=false",
+    )
+    plain, replaying = calls[:24], calls[24:]
+    optimizers = list(dict.fromkeys(optimizer for optimizer, _, _ in replaying))
+    assert len(optimizers) == 5  # three tasks, two of them with a memory
+    training = [call for call in replaying if call[0] in (optimizers[0], optimizers[1], optimizers[3])]
+    assert [call[1:] for call in training] == [call[1:] for call in plain]
+    assert [1000 * lr for _, lr, _ in plain[:8]] == pytest.approx([0, 3, 6, 5, 4, 3, 2, 1])
+    assert {lr for optimizer, lr, _ in replaying if optimizer in (optimizers[2], optimizers[4])} == {0.003}
+
+
+@pytest.mark.parametrize("source", ["memory", "heldout"])
+def test_probes_come_from_old_tasks_train_files(source):
+    [run] = plan(f"probe.source={source}", "data.holdout=6", "memory.fraction=0.5")
+    tasks = Sources().load(run.settings, run.checksums)
+    stages = build_stages(
+        run.settings, encode_tasks(run.settings, tasks, load_tokenizer(run.model_folder), run.model_folder), None
+    )
+    probes, trained = set(stages[2].probes), {item for stage in stages for item in stage.examples}
+    assert Counter(probe.id.rpartition("-")[0] for probe in probes) == {"animal-train": 4, "place-train": 4}
+    assert probes <= set(stages[2].memory) if source == "memory" else not probes & trained
+    assert not (stages[0].probes or stages[0].memory)
+
+
+def test_the_methods_to_compare_with(runs):
+    assert (runs["none"].result["replay_passes"], runs["none"].result["warnings"]) == (0, [])
+    joint = runs["joint"].result
+    assert (len(joint["scores"]), joint["bwt"], joint["cost"]["train"]["steps"]) == (1, None, 108)
+    mix = runs["mix"].result
+    assert mix["cost"]["replay"]["tokens"] > 0 and not mix["warnings"]
+    assert mix["cost"]["train"]["tokens"] == runs["none"].result["cost"]["train"]["tokens"]
+    assert runs["forever"].result["replays"][-1] == {"task": "mood", "step": 36}
+    # The penalty is zero where a task starts, so the two part only after a step that moved.
+    ewc, none = ([step["loss"] for step in runs[name].steps] for name in ("ewc", "none"))
+    assert ewc[:38] == none[:38] and ewc[38] > none[38]
+    assert len({run.adapter for run in runs.values()}) == len(runs)
+
+
+def test_a_closing_replay_is_one_more_pass_a_task(study):
+    plain, closing = (study.run("method=baseline", f"replay.closing={flag}") for flag in ("false", "true"))
+    assert closing.result["replays"][: passes_by_task(plain)["place"] + 1][-1] == {"task": "place", "step": 8}
+    assert passes_by_task(closing)["place"] == passes_by_task(plain)["place"] + 1
+
+
+@pytest.mark.parametrize("closing", ["false", "true"])
+def test_each_control_spends_its_references_passes_at_other_steps(study, closing):
+    runs = study.sweep(*LEARNS, "method=uniform,random,steps,end", "method.match=gate", f"replay.closing={closing}")
+    [gate] = [run for run in runs if run.result["method"] == "gate"]
+    assert len({json.dumps(run.result["replays"]) for run in runs}) == len(runs) == 5
+    for run in runs:
+        assert passes_by_task(run) == passes_by_task(gate)
+        assert run.result["cost"]["replay"]["tokens"] == gate.result["cost"]["replay"]["tokens"]
+
+
+def test_ends_scores_only_what_op_and_bwt_need(runs, study):
+    ends, full = study.run(*LEARNS, "method=gate", "eval.matrix=ends").result, runs["gate"].result
+    assert sum(score is not None for row in ends["scores"] for score in row) == 5
+    assert (ends["op"], ends["bwt"]) == (full["op"], full["bwt"])
+
+
+def test_a_reused_first_task_gives_the_same_runs(runs, study):
+    shared = study.sweep(*LEARNS, "method=none,baseline,fixed,gate,mix,ewc,forever,joint")
+    for run in shared:
+        assert run.essence() == runs[run.result["method"]].essence()
+        assert run.result["provenance"]["first_task_reused"] == (run.result["method"] not in ("none", "joint"))
+
+
+def test_a_reused_first_task_calibrates_a_streams_clock(study):
+    study.run("method=none")
+    reused = study.run("method=gate", "clock.scope=stream")
+    alone = study.run("method=gate", "clock.scope=stream", "study=alone")
+    assert reused.result["provenance"]["first_task_reused"] and not alone.result["provenance"]["first_task_reused"]
+    assert reused.essence() == alone.essence()
+
+
+@pytest.mark.parametrize(
+    "change", ["seed=1", "train.lr=1e-3", "eval.limit=2", "compute.threads=2", "order=2", "data.holdout=990"]
+)
+def test_a_first_task_is_not_reused_where_it_could_differ(study, change):
+    study.run("method=none")
+    assert not study.run("method=baseline", change).result["provenance"]["first_task_reused"]
+
+
+def test_the_saved_adapter_loaded_by_plain_peft_gives_the_recorded_predictions(runs):
+    run = runs["gate"]
+    model = AutoPeftModelForCausalLM.from_pretrained(run.path / "adapter").eval()
+    tokenizer = AutoTokenizer.from_pretrained(tiny_folder(settings_of().data.cache))
+    rows = run.predictions["after-03/03-mood.jsonl"]
+    inputs = {row.id: row.input for row in demo._rows("mood", "dev")}
+    for row in rows:
+        text = inputs[row["id"]]
+        prompt = tokenizer(f"How is the mood?\n{text[:12]}{text[-12:]}\nAnswer:", return_tensors="pt")
+        output = model.generate(**prompt, max_new_tokens=len(" good") + 2, do_sample=False)
+        assert (
+            tokenizer.decode(output[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+            == row["output"]
+        )
+    assert any(row["score"] for row in rows)
+
+
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_decoding_is_greedy_whatever_the_generation_config_says(study, tmp_path, path):
+    model = shutil.copytree(tiny_folder(settings_of().data.cache), tmp_path / "model")
+    asks = {
+        "do_sample": True,
+        "temperature": 5.0,
+        "repetition_penalty": 9.0,
+        "no_repeat_ngram_size": 1,
+        "min_new_tokens": 5,
+    }
+    write(model / "generation_config.json", json.dumps(asks))
+    sampling = study.run(f"model.path={model}", f"compute.path={path}", "method=none", "study=sampling")
+    assert sampling.predictions == study.run("method=none").predictions
+
+
+@pytest.mark.parametrize(("architecture", "words"), [("gpt2", "this is gpt2"), ("sliding", "sliding window")])
+def test_other_models_take_the_plain_path_and_say_so(study, tmp_path, capsys, architecture, words):
+    result = study.run(f"model.path={save_model(architecture, tmp_path / 'model')}", "method=gate").result
+    assert words in capsys.readouterr().out
+    assert (result["provenance"]["path"], result["replay_passes"] > 0) == ("plain", True)
+    assert result["provenance"]["lora_targets"] == (["c_attn"] if architecture == "gpt2" else ["q_proj", "v_proj"])
+
+
+def test_damaged_weights_are_named(study, tmp_path, capsys):
+    model = save_model("llama", tmp_path / "model")
+    write(model / "model.safetensors", (model / "model.safetensors").read_bytes()[:5000])
+    assert f"Cannot load {model}" in refusal(capsys, study.arguments(f"model.path={model}"))
+
+
+def test_finished_runs_are_skipped_even_if_their_folder_is_renamed(study, capsys):
+    run = study.run("method=none")
+    run.path.rename(run.path.with_name(f"mine-{run.result['hash']}"))
+    assert [new.result["method"] for new in study.sweep("method=none,baseline")] == ["baseline"]
+    assert "Skipping 1 run: 1 finished" in capsys.readouterr().out
+
+
+def test_a_loss_that_is_not_finite_fails_the_run_and_no_other(study, capsys):
+    assert study.main("-m", "train.lr=1e37,1e-3") == 1
+    output = capsys.readouterr()
+    assert "not finite in step" in output.err and "2 runs: 1 finished, 1 failed" in output.out
+    assert len(study.finished()) == 1
+
+
+def test_a_run_that_never_replayed_says_so(study, capsys):
+    warnings = study.run("method=baseline", "clock.calibration_steps=99").result["warnings"]
+    assert len(warnings) == 3 and "never did" in warnings[-1]
+    assert "Warning: method=baseline should replay, but never did" in capsys.readouterr().out
+
+
+def test_progress_is_plain_lines_in_a_log(study, capsys):
+    run = study.run()
+    output = capsys.readouterr().out
+    for words in (
+        "task 2/3 place, step 8/8, loss ",
+        " left\n",
+        "replay after step 2",
+        "after   animal  place  mood",
+        "moved the clock",
+    ):
+        assert words in output and words in (run.path / "run.log").read_text()
+    assert not {"\r", "\x1b"} & set(output) and "hours" not in output
+
+
+def test_a_long_cpu_run_says_so_at_its_start(study, capsys, monkeypatch):
+    monkeypatch.setattr("cl_sweep.run.workload.matmul_flops", lambda *_: 1e5)
+    study.run()
+    output = capsys.readouterr().out
+    assert output.index("will take hours") < output.index("recipe=small") < output.index("step 1/8")
+
+
+def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys):
+    from cl_sweep.cli import main
+
+    plugin = shutil.copytree(ROOT / "docs" / "examples" / "plugin", tmp_path / "plugin")
+    runs = study.sweep("--config-dir", plugin, "method=fixed,falling", "cue=loss")
+    assert [run.result["replay_passes"] > 0 for run in runs] == [True, True]
+    assert main(["tables", str(study.output_dir)]) == 0
+    assert {"Loss λ=2", "When the loss falls"} <= {
+        line[8:].split("  ")[0] for line in capsys.readouterr().out.splitlines()
+    }
+    assert (plugin / "my_parts.py").read_text() in (ROOT / "docs" / "extending.md").read_text()
+
+    write(plugin / "my_parts.py", (plugin / "my_parts.py").read_text() + "# edited\n")
+    assert len(study.sweep("--config-dir", plugin, "method=falling")) == 1
+
+
+@pytest.mark.parametrize("stream", ["standard_cl", "long_seq", "superni"])
+def test_every_stream_and_order_runs_and_replays(real_data, study, stream):
+    runs = study.sweep(f"stream={stream}", "order=all", "method=gate", "eval.matrix=ends")
+    assert len(runs) == (2 if stream == "superni" else 3)
+    for run in runs:
+        assert set(passes_by_task(run)) == set(run.result["tasks"][1:])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_run_on_a_gpu(study):
+    result = study.run(*LEARNS, "method=gate", "compute.device=auto").result
+    assert result["provenance"]["device"] == torch.cuda.get_device_name()
+    assert result["op"] > 0 and result["replay_passes"] > 0
