@@ -89,7 +89,10 @@ def test_loss_gradients_and_outputs_equal_transformers(folders, architecture, de
 @pytest.mark.parametrize("architecture", ["qwen3", "llama"])
 @pytest.mark.parametrize("targets", ["lora.r=8", ALL_LAYERS])
 @pytest.mark.parametrize("padded", [False, True])
-def test_both_paths_agree_even_with_dropout(folders, architecture, targets, padded):
+def test_both_paths_agree_even_with_dropout(folders, monkeypatch, architecture, targets, padded):
+    # As for a model of real size.
+    monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("cl_sweep.model.decoder.MLP_PIECE_TOKENS", 50)
     options = (folders[architecture], "lora.dropout=0.3", targets)
     fast, plain, batch = learner_for(*options), learner_for(*options, "compute.path=plain"), mixed_batch()
     if padded:

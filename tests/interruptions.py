@@ -1,0 +1,53 @@
+"""Runs the command line in a child process that signals itself at a chosen point."""
+
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+# Forked from one process that has imported the libraries, a child starts at once.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["cl_sweep.run.attempt", "cl_sweep.sweep.launch", "transformers.models.qwen3.modeling_qwen3"]
+)
+
+
+def start(arguments, signal=None, during=None, countdown=1):
+    process = CONTEXT.Process(target=_child, args=(dict(os.environ), arguments, signal, during, countdown))
+    process.start()
+    return process
+
+
+def run_until(arguments, signal, during, countdown):
+    process = start(arguments, signal, during, countdown)
+    process.join(120)
+    return process.exitcode
+
+
+def _child(environment, arguments, signal, during, countdown):
+    from cl_sweep.cli import main
+    from cl_sweep.model.learner import Learner
+    from cl_sweep.runner import Runner
+
+    os.environ.update(environment)
+    owner, name, applies = {
+        None: (Runner, "advance", lambda *_: False),
+        "train": (Runner, "_step", lambda runner, kind, *_: kind == "train" and runner.cursor.stage > 0),
+        "replay": (Runner, "_step", lambda runner, kind, *_: kind == "replay"),
+        "score": (Learner, "generate", lambda *_: True),
+        # Between writing a checkpoint's bytes and giving them their name.
+        "save": (Path, "replace", lambda _, target: Path(target).name.startswith("checkpoint")),
+        "result": (Path, "replace", lambda _, target: Path(target).name == "result.json"),
+    }[during]
+    original = getattr(owner, name)
+
+    def wrapper(*values):
+        nonlocal countdown
+        if applies(*values):
+            countdown -= 1
+            if countdown == 0:
+                os.kill(os.getpid(), signal)
+        return original(*values)
+
+    setattr(owner, name, wrapper)
+    sys.exit(main(arguments))

@@ -1,0 +1,196 @@
+"""Signals, checkpoints, the lock and a full disk."""
+
+import errno
+import os
+import random
+import signal
+import time
+
+import pytest
+from helpers import LEARNS, ROOT, Study, plan, refusal, write
+from interruptions import run_until, start
+
+from cl_sweep.cli import main
+from cl_sweep.run.checkpoint import load_state, save_state
+from cl_sweep.run.signals import StopRequest
+from cl_sweep.runner import Runner
+from cl_sweep.runs.folder import RunFolder
+
+# Scoring in several batches, so that a signal can fall between two.
+GATE = (*LEARNS, "train.epochs=2", "method=gate", "method.target=hidden", "compute.score_tokens=200")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return Study(tmp_path_factory.mktemp("undisturbed")).run(*GATE)
+
+
+def stop_after(monkeypatch, pieces):
+    """From here on, each start is asked to stop after that many pieces of work."""
+    advance, done = Runner.advance, []
+
+    def counting(runner):
+        advance(runner)
+        done.append(1)
+        if len(done) % pieces == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Runner, "advance", counting)
+
+
+def folder_of(study):
+    [path] = (study.output_dir / "default").glob("demo-*")
+    return RunFolder(path)
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGUSR2, signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name
+)
+def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbed, study, capsys, number):
+    draw, killed = random.Random(int(number)), number == signal.SIGKILL
+    arguments = study.arguments(*GATE, "checkpoint.seconds=0.1")
+    for during, latest in [("score", 2), ("train", 9), ("replay", 5), ("save", 1), ("score", 4), ("replay", 3)]:
+        assert run_until(arguments, number, during, draw.randint(1, latest)) == (-number if killed else 128 + number)
+        assert not study.finished()
+    assert main(["status", str(study.output_dir)]) == 0
+    assert (
+        "1 interrupted" in (status := capsys.readouterr().out) and ("killed at" if killed else number.name) in status
+    )
+    if killed:
+        assert run_until(arguments, number, "result", 1) == -number
+    resumed = study.run(*GATE)
+    assert resumed.essence() == undisturbed.essence()
+    assert sorted(path.name for path in resumed.path.iterdir()) == sorted(
+        path.name for path in undisturbed.path.iterdir()
+    )
+    assert "Resuming at" in (resumed.path / "run.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["method=ewc", "method=forever", "method=mix", "method=joint", "method=random", "method=steps", "cue=perf clock.scope=stream",
+     "method=end replay.closing=true method.passes=2", f"--config-dir {ROOT}/docs/examples/plugin method=falling"],
+)  # fmt: skip
+def test_every_method_resumes_exactly(study, monkeypatch, method):
+    arguments = (*method.split(), "memory.fraction=0.4")
+    whole = study.run(*arguments, "study=whole")
+    stop_after(monkeypatch, 5)
+    codes = [study.main(*arguments)]
+    while codes[-1] == 128 + signal.SIGTERM:
+        codes.append(study.main(*arguments))
+    assert len(codes) > 4 and codes[-1] == 0
+    assert study.finished()[0].essence() == whole.essence()
+
+
+def test_a_signal_during_the_last_piece_of_work_still_finishes_the_run(study, monkeypatch):
+    stop_after(monkeypatch, 1 + 24 + 3)  # joint training: the start, its steps and three tasks' scores
+    assert study.main("method=joint") == 0
+    assert len(study.finished()) == 1
+
+
+def test_a_second_ctrl_c_does_not_wait():
+    stop = StopRequest()
+    stop.handle(signal.SIGINT, None)
+    with pytest.raises(KeyboardInterrupt):
+        stop.handle(signal.SIGINT, None)
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(undisturbed, study, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        stop_after(patch, 45)
+        study.main(*GATE)
+    newest, _ = folder_of(study).checkpoint_paths()
+    content = bytearray(newest.read_bytes())
+    content[len(content) // 2] ^= 1
+    newest.write_bytes(content)
+    assert study.run(*GATE).essence() == undisturbed.essence()
+    assert f"{newest.name} is damaged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("checkpoints", "no earlier checkpoint is whole"),
+        ("trace", "shorter than"),
+        ("precision", "began in bf16"),
+        ("format", "Upgrade"),
+    ],
+)
+def test_a_run_that_cannot_go_on_says_why_and_loses_nothing(study, monkeypatch, capsys, fault, words):
+    with monkeypatch.context() as patch:
+        stop_after(patch, 14)
+        study.main()
+    folder = folder_of(study)
+    newest = folder.checkpoint_paths()[0]
+    state = load_state(newest)
+    if fault in ("checkpoints", "trace"):
+        for path in folder.checkpoint_paths() if fault == "checkpoints" else [folder.trace_path]:
+            os.truncate(path, 10)
+    elif fault == "precision":
+        state["environments"][0]["precision"] = "bf16"
+        save_state(newest, state)
+    else:
+        save_state(newest, state | {"format_version": 99})
+    before = [path.read_bytes() for path in (*folder.checkpoint_paths(), folder.trace_path)]
+    assert words in refusal(capsys, study.arguments())
+    assert [path.read_bytes() for path in (*folder.checkpoint_paths(), folder.trace_path)] == before
+
+
+@pytest.mark.parametrize("writes_that_fit", [9, 20])
+def test_a_full_disk_says_so_and_loses_no_finished_work(undisturbed, study, monkeypatch, capsys, writes_that_fit):
+    study.run("method=none", "study=earlier")
+    fsync, writes = os.fsync, iter(range(10**6))
+
+    def filling(descriptor):
+        if next(writes) >= writes_that_fit:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", filling)
+        assert "The disk is full" in refusal(capsys, study.arguments(*GATE, "checkpoint.seconds=0"))
+    assert not list(study.output_dir.rglob("*.partial")) and len(study.finished()) == 1
+    assert study.run(*GATE).essence() == undisturbed.essence()
+    assert "Resuming at" in capsys.readouterr().out
+
+
+def test_a_second_start_of_a_live_run_is_refused_and_a_dead_owner_blocks_nobody(study, capsys):
+    owner = start(study.arguments(), signal.SIGSTOP, "train", 1)
+    folder, deadline = plan(f"output_dir={study.output_dir}")[0].folder, time.monotonic() + 120
+    try:
+        while not folder.checkpoint_paths() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert "is already running" in refusal(capsys, study.arguments())
+        assert study.sweep() == []
+    finally:
+        owner.kill()
+        owner.join()
+    assert study.run().result["replay_passes"] > 0
+
+
+def test_two_starts_at_once_leave_one_writer(undisturbed, study):
+    starts = [start(study.arguments(*GATE)) for _ in range(2)]
+    for process in starts:
+        process.join(120)
+    [run] = study.finished()
+    assert 0 in [process.exitcode for process in starts]
+    assert run.essence() == undisturbed.essence()
+    assert (run.path / "run.log").read_text().count("builtin:tiny on") == 1
+
+
+def test_a_worker_on_each_device_and_a_crash_stays_alone(study, tmp_path, capfd):
+    write(tmp_path / "conf" / "method" / "crash.yaml", "name: crash\npenalty: {_target_: my_crash.Crash}")
+    write(
+        tmp_path / "conf" / "my_crash.py",
+        "import os\nfrom cl_sweep.replay import Penalty\n"
+        "class Crash(Penalty):\n    def after_step(self, step):\n        os.kill(os.getpid(), 9)\n",
+    )
+    methods = ("method=uniform,none,crash", "method.match=gate")
+    assert study.main("-m", "--config-dir", tmp_path / "conf", *methods, "launcher.devices=[0,1]") == 1
+    output = capfd.readouterr().out
+    assert "[GPU 0] " in output and "[GPU 1] " in output and "was killed by SIGKILL" in output
+    on_workers = [run.essence() for run in study.finished()]
+    assert on_workers == [
+        run.essence() for run in study.sweep("method=uniform,none", "method.match=gate", "study=serial")
+    ]
+    assert len(on_workers) == 3

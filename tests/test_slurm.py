@@ -1,0 +1,213 @@
+"""Sweeps through a real one-node SLURM, which has no sacct and no network."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+import pytest
+from helpers import ROOT, needs, plan, refusal, write
+
+from cl_sweep.cli import main
+
+MINI_SLURM = str(ROOT / "tests" / "slurm" / "mini_slurm.sh")
+ON_SLURM = ("launcher=auto", "launcher.gpus=0", "launcher.cpus=1", "launcher.memory_gb=1")
+# A method whose runs crawl, or fail, for as long as a file says so.
+HELD_YAML = """
+defaults: [fixed, _self_]
+penalty: {_target_: my_hold.Hold, tag: "${cue._target_}-${lambda}"}
+"""
+HELD_CODE = """
+import os, pathlib, time
+from cl_sweep.replay import Penalty
+
+class Hold(Penalty):
+    def __init__(self, tag):
+        self.tag = tag.rpartition(".")[2]
+
+    def after_step(self, step):
+        switches = pathlib.Path(os.environ["SWITCHES"])
+        if (switches / f"fail-{self.tag}").exists():
+            raise RuntimeError("broken on purpose")
+        for _ in range(50):
+            if (switches / f"hold-{self.tag}").exists():
+                (switches / f"working-{self.tag}").touch()
+                time.sleep(0.1)
+"""
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def call(self, *command, check=True, **options):
+        done = subprocess.run(
+            [MINI_SLURM, "exec", self.folder, *map(str, command)],
+            capture_output=True,
+            text=True,
+            timeout=400,
+            **options,
+        )
+        assert done.returncode == 0 or not check, done.stdout + done.stderr
+        return done
+
+    def cl_sweep(self, *arguments, **options):
+        return self.call(sys.executable, "-m", "cl_sweep", *arguments, **options)
+
+    def job(self, job_id):
+        return tuple(
+            self.call("squeue", "-h", "-r", "-t", "all", "-j", job_id, "-O", "State,RestartCnt").stdout.split()
+        )
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    needs(
+        os.geteuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))),
+        "root and SLURM's packages",
+    )
+    monkeypatch.setenv("SWITCHES", str(tmp_path))
+    write(tmp_path / "conf" / "method" / "held.yaml", HELD_YAML)
+    write(tmp_path / "conf" / "my_hold.py", HELD_CODE)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        subprocess.run([MINI_SLURM, "start", folder], check=True, timeout=120)
+        yield Cluster(folder)
+        subprocess.run([MINI_SLURM, "stop", folder], check=False, timeout=120)
+
+
+def test_a_sweep_with_one_job_requeued_one_cancelled_and_one_failing(cluster, study, tmp_path):
+    grid = ("--config-dir", tmp_path / "conf", "method=held", "cue=kl,perf", "lambda=2,4")
+    sweep = study.arguments("-m", *grid, *ON_SLURM)
+    folders = [run.folder for run in plan(*grid[2:], f"output_dir={study.output_dir}", config_dirs=[grid[1]])]
+    for switch in ("hold-KlCue-2", "hold-KlCue-4", "fail-PerfCue-2"):
+        (tmp_path / switch).touch()
+
+    assert "Submitting 4 runs to SLURM" in cluster.cl_sweep(*sweep).stdout
+    requeued, cancelled, failing, plain = (json.loads(folder.job_path.read_text())["id"] for folder in folders)
+    assert "Submitting" not in cluster.cl_sweep(*sweep).stdout
+
+    wait_for(lambda: all((tmp_path / f"working-KlCue-{weight}").exists() for weight in (2, 4)))
+    cluster.call("scancel", "--signal=USR2", requeued)
+    cluster.call("scancel", cancelled)
+    wait_for(lambda: cluster.job(requeued)[1] == "1" and cluster.job(cancelled)[0] == "CANCELLED")
+    wait_for(lambda: (cluster.job(failing)[0], cluster.job(plain)[0]) == ("FAILED", "COMPLETED"))
+    lines = cluster.cl_sweep("status", study.output_dir).stdout.splitlines()
+    states = [next(line for line in lines if folder.path.name in line) for folder in folders]
+    assert states[0].startswith(("queued", "running"))
+    assert states[1].startswith("interrupted") and "CANCELLED" in states[1]
+    assert states[2].startswith("failed") and "broken on purpose" in states[2] and "run.log" in states[2]
+    assert states[3].startswith("finished")
+
+    for switch in ("hold-KlCue-2", "hold-KlCue-4"):
+        (tmp_path / switch).unlink()
+    again = cluster.cl_sweep(*sweep, "launcher.wait=true", check=False)
+    assert "Submitting 2 runs" in again.stdout and "3 finished, 1 failed" in again.stdout and again.returncode == 1
+    assert cluster.job(cancelled) == ("CANCELLED", "0")
+    assert all("Resuming at" in folder.log_path.read_text() for folder in folders[:2])
+
+    (tmp_path / "fail-PerfCue-2").unlink()
+    assert "Submitting 1 run " in cluster.cl_sweep(*sweep, "launcher.wait=true").stdout
+    on_slurm = [run.essence() for run in study.finished()]
+    assert on_slurm == [run.essence() for run in study.sweep(*grid, "study=local")] and len(on_slurm) == 4
+
+
+def test_frozen_jobs_survive_preemption_and_controls_wait_for_their_reference(cluster, study, tmp_path):
+    checkout = tmp_path / "check out"
+    for part in ("cl_sweep", "conf"):
+        shutil.copytree(ROOT / part, checkout / part)
+    study.output_dir = tmp_path / "my runs"
+    (tmp_path / "hold-KlCue-2").touch()
+    grid = ("--config-dir", tmp_path / "conf", "method=uniform,end", "method.match=held")
+    site = (
+        "launcher.partition=scavenger",
+        "launcher.array_limit=1",
+        "launcher.gpus=1",
+        "launcher.sbatch.comment=it's mine",
+    )
+    cluster.cl_sweep(*study.arguments("-m", *grid, *ON_SLURM, *site), cwd=checkout)
+    for path in (
+        checkout / "cl_sweep" / "runner.py",
+        checkout / "conf" / "recipe" / "smoke.yaml",
+        tmp_path / "conf" / "my_hold.py",
+    ):
+        path.write_text("raise SystemExit('edited after submitting')")
+
+    wait_for((tmp_path / "working-KlCue-2").exists)
+    status = cluster.cl_sweep("status", study.output_dir).stdout
+    assert "1 running, 2 queued" in status and "Dependency" in status and "task 1/3 animal" in status
+    assert cluster.call("squeue", "-h", "-j", "1", "-o", "%k").stdout.strip() == "it's mine"
+    cluster.call("sbatch", "-p", "urgent", "-c", "16", "--mem=1G", "-o", "/dev/null", "--wrap", "true")
+    wait_for(lambda: cluster.job("1")[1] == "1")
+    (tmp_path / "hold-KlCue-2").unlink()
+    wait_for(lambda: not cluster.call("squeue", "-h").stdout)
+    assert len(runs := study.finished()) == 3
+    assert len({run.result["replay_passes"] for run in runs}) == 1
+
+
+def test_what_slurm_refuses_or_cannot_start_is_explained(cluster, study):
+    refused = cluster.cl_sweep(*study.arguments("-m", *ON_SLURM, "launcher.partition=nowhere"), check=False)
+    assert (
+        refused.returncode == 2
+        and "invalid partition" in refused.stderr.lower()
+        and len(refused.stderr.splitlines()) == 2
+    )
+    # This cluster's arrays hold four jobs.
+    broken = cluster.cl_sweep(
+        *study.arguments(
+            "-m", *ON_SLURM, "seed=range(6)", "launcher.wait=true", "launcher.setup=['echo no such module; exit 3']"
+        ),
+        check=False,
+    )
+    assert broken.returncode == 1 and "6 runs: 6 failed" in broken.stdout and "no such module" in broken.stdout
+    assert [line.split()[1] for line in broken.stdout.splitlines() if line.startswith("job ")][3:5] in (
+        ["1_3", "2_0"],
+        ["2_3", "3_0"],
+    )
+
+
+def test_sbatch_on_the_path_is_no_cluster(study, tmp_path, monkeypatch, capsys):
+    for command in ("sbatch", "srun", "squeue", "scontrol"):
+        write(tmp_path / "bin" / command, "#!/bin/sh\necho 'Slurmctld(primary) at head is DOWN'; exit 1").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    assert "No SLURM cluster answers" in refusal(capsys, study.arguments("launcher=slurm"))
+
+    # While SLURM is silent, a submitted run is neither called dead nor started twice.
+    [queued] = plan(f"output_dir={study.output_dir}", "seed=1")
+    queued.write_config()
+    write(queued.folder.job_path, json.dumps({"id": "7_0", "user": "someone", "log": "none"}))
+    assert [run.result["seed"] for run in study.sweep("launcher=auto", "seed=1,2")] == [2]
+    assert "Running 1 run on this machine" in (output := capsys.readouterr().out) and "1 finished, 1 unknown" in output
+
+
+def test_the_ready_scripts_and_the_example_profile(real_data, tmp_path):
+    command = [
+        ROOT / "launchers" / "table1.sh",
+        "launcher=example_site",
+        "model=tiny",
+        "eval.split=dev",
+        "dry_run=true",
+        "launcher.array_limit=100",
+    ]
+    output = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True, check=True
+    ).stdout
+    for words in ("24 runs can now start without a network", "24 runs would start on SLURM", "--array=0-23%16", "--partition=gpu",
+                  "--account=my_lab", "--gpus-per-node=1", "--time=240", "--constraint=h100", "--signal=USR2@120", "module load cuda"):  # fmt: skip
+        assert words in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_after_stage_a_run_needs_no_mirror(real_data, study, tmp_path):
+    staged = ("stream=standard_cl", "method=joint", f"data.cache_dir={tmp_path / 'cache'}")
+    assert main(["stage", *study.arguments(*staged)]) == 0
+    assert study.run(*staged, f"data.mirror={tmp_path / 'gone'}").result["tasks"][0] == "dbpedia"

@@ -1,0 +1,328 @@
+import copy
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pandas as pd
+import pytest
+from helpers import LEARNS, ROOT, Study, needs, refusal, write
+
+from cl_sweep.cli import main
+
+HEADER = "stream,method,order,seed,after_task,task,score\n"
+AWKWARD = ["a_b & <c> 50%", "=1+1", "[x] $y^2$ #1 ~\\z {} |*`", "'=quoted", '_é -- "q"']
+
+
+def scores(method, order=1, seed=42, rows=((60,), (80, 70), (50, 65, 90)), stream="s"):
+    method = '"' + method.replace('"', '""') + '"'
+    return "".join(
+        f"{stream},{method},{order},{seed},{'abc'[k]},{'abc'[i]},{score}\n"
+        for k, row in enumerate(rows)
+        for i, score in enumerate(row)
+    )
+
+
+def with_op(method, op, order=1, seed=42):
+    return scores(method, order, seed, rows=((90,), (op, op)))
+
+
+@pytest.fixture
+def tables(tmp_path, capsys):
+    """Runs the command, and returns its output with runs of spaces folded."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        assert main(["tables", *map(str, arguments), "--out", str(tmp_path / "out")]) == 0
+        return "\n".join(" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
+
+    call.csv = lambda text, *options: call(write(tmp_path / "scores.csv", text), *options)
+    call.out = tmp_path / "out"
+    call.frame = lambda name: pd.read_csv(tmp_path / "out" / f"{name}.csv")
+    return call
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    study = Study(tmp_path_factory.mktemp("tables"))
+    study.sweep(*LEARNS, "train.epochs=2", "method=baseline,fixed,gate,joint,uniform", "method.match=gate")
+    return study
+
+
+@pytest.fixture
+def forge(real, tmp_path):
+    """Writes a copy of a real result, with changes at dotted keys."""
+    results = {run.result["method"]: run.result for run in real.finished()}
+
+    def write_copy(name, method="baseline", **changes):
+        result = copy.deepcopy(results[method])
+        for key, value in changes.items():
+            *path, last = key.split(".")
+            target = result
+            for part in path:
+                target = target[int(part) if part.isdigit() else part]
+            target[last] = value
+        return write(tmp_path / "runs" / name / "result.json", json.dumps(result))
+
+    write_copy.root = tmp_path / "runs"
+    return write_copy
+
+
+def test_the_worked_example_and_one_order_shows_no_spread(tables):
+    output = tables.csv(HEADER + scores("m"))
+    assert "s m 68.33 -7.50 73.33 – 1" in output and "± 0.00" not in output
+    # Forgetting: (80 - 50 + 70 - 65) / 2. Average: (60 + 75 + 68.33) / 3.
+    assert "s m 73.33 17.50 67.78 – 1" in output
+
+
+def test_a_cell_is_the_sample_deviation_over_orders_after_averaging_seeds(tables):
+    runs = [with_op("m", 69, 1, 1), with_op("m", 71, 1, 2), with_op("m", 72, 2), with_op("m", 74, 3)]
+    assert "s m 72.00 ± 2.00 -18.00 ± 2.00 81.00 – 4" in tables.csv(HEADER + "".join(runs))
+    assert tables.frame("table1")[["op", "op_std", "orders", "runs"]].to_numpy().tolist() == [[72, 2, 3, 4]]
+    assert "| s | m | 72.00 ± 2.00 |" in (tables.out / "table1.md").read_text()
+    assert r"s & m & 72.00 $\pm$ 2.00 & $-$18.00" in (tables.out / "table1.tex").read_text()
+
+
+def test_comparisons_pair_by_order_and_seed(tables):
+    text = HEADER + "".join(
+        with_op("baseline", 20 * order + seed, order, seed) for order in (1, 2, 3) for seed in (1, 2)
+    )
+    text += "".join(
+        with_op("good", 20 * order + seed + 2 + order / 10, order, seed) for seed in (2, 1) for order in (3, 1, 2)
+    )
+    output = tables.csv(text + with_op("lonely", 99, 1, 1))
+    assert "s good better +2.20 [+2.11, +2.29] <0.001 1.000 6" in output
+    assert "s lonely cannot tell +78.00 – – – 1" in output
+    assert (
+        "Missing: lonely on s lacks order 1 seed 2, order 2 seed 1" in output
+        and "unit of replication is one order with one seed" in output
+    )
+    assert "s good better, within the margin +2.20 [+1.95, +2.45] <0.001 0.003 3" in tables.csv(
+        text, "--unit", "order", "--margin", "3"
+    )
+    assert "s baseline worse -2.20" in tables.csv(text, "--baseline", "good", "--measure", "bwt")
+
+
+def test_p_values_are_corrected_over_the_table(tables):
+    gains = {"baseline": (0, 0, 0), "x": (2, 3, 4), "y": (-1, 0, 2)}
+    tables.csv(
+        HEADER + "".join(with_op(name, 50 + gain, order) for name in gains for order, gain in enumerate(gains[name]))
+    )
+    row = tables.frame("comparisons").iloc[0]
+    assert row["p"] < 0.05 < row["p_holm"] == pytest.approx(2 * row["p"]) and row["verdict"] == "cannot tell"
+
+
+def test_tasks_that_were_never_learned_are_marked(tables):
+    output = tables.csv(HEADER + scores("dull", rows=((0,), (0, 50))) + with_op("fine", 50))
+    assert (
+        "s dull 25.00 0.00 25.00†" in output
+        and "s fine 50.00 -40.00 70.00 –" in output
+        and "BWT flatters: a." in output
+    )
+
+
+def test_real_runs_give_every_table_and_figure(tables, real):
+    output = tables(real.output_dir, "--report")
+    results = {run.result["label"]: run.result for run in real.finished()}
+    for row in tables.frame("table1").to_dict("records"):
+        assert (row["op"], row["passes"]) == (
+            pytest.approx(results[row["method"]]["op"]),
+            results[row["method"]]["replay_passes"],
+        )
+    grid = tables.frame("lambda_grid")
+    assert list(grid["method"]) == ["Replay baseline", "KL λ=2", "Combined gate"]
+    assert grid["alpha"][2] == pytest.approx(results["Combined gate"]["schedule"]["alpha"])
+    assert tables.frame("controls")[["against", "replayed_tokens_change"]].to_numpy().tolist() == [["Combined gate", 0]]
+    assert tables.frame("costs")["probe_tokens"][2] == results["Combined gate"]["cost"]["probe"]["tokens"]
+    assert "== tiny, recipe smoke, dev split, fp32 ==" in output
+    kinds = ("clock", "gate", "scores", "forgetting", "lambda", "cost")
+    assert {path.name for path in (tables.out / "figures").iterdir()} == {
+        f"1-demo-{kind}.{suffix}" for kind in kinds for suffix in ("png", "pdf")
+    }
+    assert (tables.out / "report.html").read_text().count('src="data:image/png') == 6
+
+    tables(real.output_dir)
+    assert not (tables.out / "report.html").exists() and not list(tables.out.rglob("*.png"))
+
+
+def test_scores_go_out_and_come_in(tables, real, tmp_path):
+    tables(real.output_dir)
+    columns = ["method", "op", "bwt", "learned"]
+    before = tables.frame("table1")[columns]
+    tables(shutil.copy(tables.out / "scores.csv", tmp_path))
+    pd.testing.assert_frame_equal(tables.frame("table1")[columns], before)
+
+
+def test_predictions_are_scored_again(tables, real, tmp_path):
+    run = shutil.copytree(real.finished()[0].path, tmp_path / "runs" / "one")
+    tables(run, "--rescore")
+    assert tables.frame("table1")["op"][0] == pytest.approx(real.finished()[0].result["op"])
+    for path in run.glob("predictions/after-03/*"):
+        path.write_text(json.dumps({"output": "a b", "references": ["a"]}))
+    assert "scored again by rouge_l" in tables(run, "--metric", "rouge_l")
+    assert tables.frame("table1")["op"][0] == pytest.approx(200 / 3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"identity.model.fingerprint": "0" * 64}, {"identity.train.lr": 1}, {"identity.eval.split": "test"},
+     {"provenance.precision": "bf16"}, {"identity.protocol_version": 0}],
+)  # fmt: skip
+def test_other_settings_are_never_averaged_together(tables, forge, change):
+    forge("a")
+    forge("b", order=2, **change)
+    titles = {line for line in tables(forge.root).splitlines() if line.startswith("==")}
+    assert len(titles) == 2
+    assert [list(pd.read_csv(path)["runs"]) for path in tables.out.glob("*/table1.csv")] == [[1], [1]]
+
+
+def test_other_method_settings_or_data_get_rows_of_their_own(tables, forge):
+    forge("a")
+    forge("b", **{"identity.method.replay.closing": True})
+    forge("c", seed=1, **{"identity.tasks.0.checksums": {"train": "edited"}})
+    tables(forge.root)
+    assert tables.frame("table1")[["stream", "method", "runs"]].to_numpy().tolist() == [
+        ["demo", "Replay baseline [replay.closing=false]", 1],
+        ["demo", "Replay baseline [replay.closing=true]", 1],
+        ["demo (version 2)", "Replay baseline [replay.closing=false]", 1],
+    ]
+
+
+@pytest.mark.parametrize(("tokens", "shown"), [(1050, "+5.0%\n"), (1051, "+5.1% !\n"), (900, "-10.0% !\n")])
+def test_unequal_replay_is_flagged(tables, forge, tokens, shown):
+    forge("a", **{"cost.replay.tokens": 1000})
+    forge("b", "gate", **{"cost.replay.tokens": tokens})
+    assert shown in tables(forge.root)
+
+
+def test_damaged_failed_and_duplicate_runs_are_named_and_stop_nothing(tables, forge):
+    forge("good")
+    forge("twin")
+    forge("cut").write_text('{"format_version": 1, "str')
+    forge("list").write_text("[]")
+    forge("newer", format_version=2)
+    forge("ragged", scores=[[1]])
+    forge("holes", scores=[[None] * 3] * 3)
+    forge("text", scores="high")
+    write(forge.root / "failed-0123456789ab" / "config.yaml", "")
+    write(forge.root / "failed-0123456789ab" / "state.json", '{"state": "failed", "detail": "The loss is not finite."}')
+    lines = tables(forge.root, forge.root / "good").splitlines()
+    assert list(tables.frame("table1")["runs"]) == [1]
+    for name, words in [("/twin", "Duplicate"), ("/cut/", "damaged"), ("/list/", "damaged"), ("/newer/", "Upgrade"), ("/ragged", "damaged"),
+                        ("/holes", "no score"), ("/text/", "damaged"), ("failed-0123", "not finite")]:  # fmt: skip
+        assert sum(name in line and words in line for line in lines) == 1
+
+
+def test_published_figures_come_on_request_and_are_labelled(tables):
+    text = HEADER + scores("m", stream="long_seq")
+    assert "published" not in tables.csv(text).lower()
+    assert "long_seq Replay baseline (published: drift-clock study) 69.89 ± 1.14 -4.29 ± 1.38 – 92" in tables.csv(
+        text, "--published"
+    )
+    assert set(tables.frame("table1")["stream"]) == {"long_seq"}
+
+
+def test_awkward_names_stay_text_in_html_and_spreadsheets(tables, tmp_path):
+    tables.csv(HEADER + "".join(scores(name, stream="<b>$x_") for name in ["baseline", *AWKWARD[:3]]), "--report")
+    page, texts, tags = HTMLParser(), [], set()
+    page.handle_data, page.handle_starttag = texts.append, lambda tag, _: tags.add(tag)
+    page.feed((tables.out / "report.html").read_text())
+    assert set(AWKWARD[:3]) <= set(texts) and not tags & {"b", "c", "script", "link"}
+    assert r"| a_b \& \<c\> 50% |" in (tables.out / "table1.md").read_text()
+    for path in tables.out.glob("*.csv"):
+        cells = {cell for row in csv.reader(path.read_text("utf-8-sig").splitlines()) for cell in row}
+        assert "'=1+1" in cells and "=1+1" not in cells
+    assert "=1+1" in tables(shutil.copy(tables.out / "scores.csv", tmp_path / "again.csv")).split()
+
+
+def test_the_latex_compiles(tables, real, tmp_path):
+    needs(shutil.which("pdflatex"), "pdflatex")
+    text = HEADER + "".join(
+        scores(name, order, stream=AWKWARD[2].replace(",", "")) for name in ["baseline", *AWKWARD] for order in (1, 2)
+    )
+    tables(real.output_dir, write(tmp_path / "scores.csv", text), "--published")
+    documents = list(tables.out.glob("*/tables.tex"))
+    assert len(documents) == 2
+    for document in documents:
+        done = subprocess.run(
+            ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", document.name],
+            cwd=document.parent,
+            capture_output=True,
+        )
+        assert done.returncode == 0, done.stdout.decode(errors="replace")[-2000:]
+    assert r"a\_b \& \textless{}c\textgreater{} 50\%" in "".join(document.read_text() for document in documents)
+
+
+CLEAN = HEADER + scores("007", rows=((60.5,), (80, 70)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";").replace("60.5", "60,5"),
+        CLEAN.replace(",", "\t"),
+        "Results, final\n\n"
+        + CLEAN.replace("after_task", " After Task ").replace("score", "SCORE,notes")
+        + "\n,,,,,,\n",
+        CLEAN.replace(",42,", ",42.0,").replace("80\n", "80%\n"),
+        CLEAN + "s,007,1,42,a,b,NA\n" + CLEAN.splitlines()[1],
+    ],
+)
+def test_a_scores_file_as_people_save_it(tables, text):
+    assert tables.csv(text) == tables.csv(CLEAN)
+    assert "s,007,1,42,a,a,60.5" in (tables.out / "scores.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (CLEAN.replace("seed,", ""), "has the columns stream, method"),
+        (HEADER, "no scores"),
+        (CLEAN.replace("80", "high"), "row 3: the score 'high'"),
+        (CLEAN.replace("80", "800"), "row 3: the score '800'"),
+        (CLEAN.replace("60.5", "60,5"), "row 2: 8 cells"),
+        (CLEAN.replace("b,a", ",a"), "row 3: 'after_task' is empty"),
+        (CLEAN + "s,007,1,42,a,a,1\n", "row 5: a second, different score"),
+        (CLEAN.replace("007", "é").encode("cp1252"), "--encoding cp1252"),
+    ],
+)
+def test_a_faulty_scores_file_is_refused(tmp_path, capsys, content, words):
+    message = refusal(capsys, ["tables", path := write(tmp_path / "scores.csv", content)])
+    assert str(path) in message and words in message
+
+
+def test_incomplete_or_shuffled_runs_in_a_scores_file_are_left_out(tables):
+    backwards = "".join(reversed(scores("backwards").splitlines(keepends=True)))
+    output = tables.csv(
+        HEADER + scores("whole") + with_op("stopped", 50) + backwards + scores("gap").replace("50\n", "\n")
+    )
+    assert list(tables.frame("table1")["method"]) == ["whole"]
+    assert all(words in output for words in ("it lacks c", "not in training order", "a has no score after c"))
+
+
+def test_no_file_of_the_user_is_overwritten(tmp_path, capsys):
+    path = write(tmp_path / "scores.csv", CLEAN)
+    assert "would be overwritten" in refusal(capsys, ["tables", path, "--out", tmp_path])
+    assert path.read_text() == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["nowhere"], "does not exist"), (["."], "no finished run"), (["s.csv", "--baseline", "x"], "Choose from '007'"),
+     (["s.csv", "--margin", "0"], "above 0"), (["s.csv", "--rescore"], "no predictions"), (["seed=1"], "folders and CSV")],
+)  # fmt: skip
+def test_bad_arguments(tmp_path, capsys, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "s.csv", CLEAN)
+    assert words in refusal(capsys, ["tables", *arguments])
+
+
+def test_make_tables_reads_outputs_by_default(real, tmp_path):
+    shutil.copytree(real.output_dir, tmp_path / "outputs")
+    done = subprocess.run(
+        [sys.executable, ROOT / "analysis" / "make_tables.py"], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert "Combined gate" in done.stdout and (tmp_path / "outputs" / "tables" / "table1.tex").is_file()

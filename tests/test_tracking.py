@@ -1,0 +1,92 @@
+"""W&B, offline."""
+
+import json
+import signal
+import struct
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from cl_sweep.runner import Runner
+
+FILE_HEADER, BLOCK, CHUNK_HEADER = 7, 32768, 7
+
+
+@pytest.fixture(autouse=True)
+def end_the_helper_process():
+    yield
+    wandb.teardown()
+
+
+def records(path):
+    """A .wandb file is a LevelDB log: records in chunks that never cross a block's end."""
+    content, at, record = path.read_bytes(), FILE_HEADER, b""
+    while at + CHUNK_HEADER <= len(content):
+        if BLOCK - at % BLOCK < CHUNK_HEADER:
+            at += BLOCK - at % BLOCK
+            continue
+        length, kind = struct.unpack_from("<HB", content, at + 4)
+        record += content[at + CHUNK_HEADER : at + CHUNK_HEADER + length]
+        at += CHUNK_HEADER + length
+        if kind in (1, 4):  # a whole record, or its last chunk
+            yield Record.FromString(record)
+            record = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def read_back(run):
+    found = [record for path in sorted(run.path.glob("wandb/offline-*/*.wandb")) for record in records(path)]
+    starts = [record.run for record in found if record.HasField("run")]
+    history = [values(record.history.item) for record in found if record.HasField("history")]
+    summary = {key: value for record in found for key, value in values(record.summary.update).items()}
+    return starts, history, summary
+
+
+def test_a_sweep_of_four_holds_four_runs_with_the_right_values(study):
+    ids = set()
+    for run in study.sweep("cue=kl,perf", "lambda=2,4", "wandb.mode=offline", "study=mirror"):
+        starts, history, summary = read_back(run)
+        result = run.result
+        ids |= {start.run_id for start in starts}
+        assert (starts[0].run_group, starts[0].display_name) == ("mirror", run.path.name)
+        assert values(starts[0].config.update)["lambda"] == result["schedule"]["lambda"]
+        steps = [row for row in history if "loss" in row]
+        assert [row["stream_step"] for row in steps] == list(range(1, 25))
+        for key in ("loss", "tau", "cue_kl", "cue_perf"):
+            assert [row.get(key) for row in steps] == [step.get(key) for step in run.steps]
+        assert [row["replays"] for row in history if "replays" in row][-1] == result["replay_passes"]
+        assert all(summary[key] == result[key] for key in ("op", "bwt", "replay_passes", "scores"))
+        [table] = run.path.glob("wandb/offline-*/files/media/table/score_matrix*")
+        assert [row[1:] for row in json.loads(table.read_text())["data"]] == result["scores"]
+    assert len(ids) == 4
+
+
+def test_a_resumed_run_continues_under_its_id(study, monkeypatch):
+    advance = Runner.advance
+
+    def stop_at_step_3(runner):
+        advance(runner)
+        if (runner.cursor.stage, runner.cursor.step) == (1, 3):
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "advance", stop_at_step_3)
+        assert study.main("method=gate", "wandb.mode=offline") == 128 + signal.SIGTERM
+    starts, history, _ = read_back(run := study.run("method=gate", "wandb.mode=offline"))
+    assert len(starts) > 1 and len({start.run_id for start in starts}) == 1
+    assert [row["stream_step"] for row in history if "loss" in row] == list(range(1, 25))
+    assert [row for row in history if "alpha" in row][-1]["alpha"] == run.result["schedule"]["alpha"]
+
+
+@pytest.mark.parametrize("broken", ["wandb.init", "wandb.Run.log", "wandb.Run.finish"])
+def test_no_fault_costs_a_run(study, monkeypatch, capsys, broken):
+    def fail(*arguments, **options):
+        raise ConnectionResetError("the helper is gone")
+
+    monkeypatch.setattr(broken, fail)
+    assert study.run("wandb.mode=offline").result["replay_passes"] > 0
+    assert capsys.readouterr().out.count("W&B failed") == 1
