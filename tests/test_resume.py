@@ -48,8 +48,8 @@ def folder_of(study):
 )
 def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbed, study, capsys, number):
     draw, killed = random.Random(int(number)), number == signal.SIGKILL
-    arguments = study.arguments(*GATE, "checkpoint.seconds=0.1")
-    for during, latest in [("score", 2), ("train", 9), ("replay", 5), ("save", 1), ("score", 4), ("replay", 3)]:
+    arguments = study.arguments(*GATE, "checkpoint.seconds=0")
+    for during, latest in [("score", 2), ("replay", 3), ("train", 9), ("save", 3), ("score", 3), ("replay", 3)]:
         assert run_until(arguments, number, during, draw.randint(1, latest)) == (-number if killed else 128 + number)
         assert not study.finished()
     assert main(["status", str(study.output_dir)]) == 0

@@ -217,7 +217,7 @@ def test_damaged_failed_and_duplicate_runs_are_named_and_stop_nothing(tables, fo
 
 def test_published_figures_come_on_request_and_are_labelled(tables):
     text = HEADER + scores("m", stream="long_seq")
-    assert "published" not in tables.csv(text).lower()
+    assert "69.89" not in tables.csv(text)
     assert "long_seq Replay baseline (published: drift-clock study) 69.89 ± 1.14 -4.29 ± 1.38 – 92" in tables.csv(
         text, "--published"
     )

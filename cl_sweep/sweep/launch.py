@@ -82,7 +82,7 @@ def _run_here(runs: Sequence[PlannedRun], is_sweep: bool) -> int:
             run.write_config()  # so that `status` knows of the runs that are still to come
         with stop_on_signals() as stop:
             run_locally(pending, stop)
-        if stop:
+        if stop and not all(run.folder.is_finished for run in pending):
             return stop.exit_code
         if len(runs) == 1 and not runs[0].folder.is_finished:
             return 1  # it has just said why
