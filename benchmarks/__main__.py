@@ -1,7 +1,7 @@
 """python -m benchmarks [--gpu] [--only PART] [key=value ...]"""
 
 import argparse
-import platform
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -38,24 +38,32 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="how often the comparison goes through the tasks")
     options = parser.parse_intermixed_args()
     overrides = ["model=smollm2_135m", "eval.split=dev", *["compute.device=cuda"] * options.gpu, *options.overrides]
+    # Given several GPUs, Trainer would multiply the batch by their number.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0" if options.gpu else "").split(",")[
+        0
+    ]
     parts = options.only or PARTS
 
     with tempfile.TemporaryDirectory() as folder:
         run = plan(*overrides)
         device = choose_device(run.settings.compute.device)
-        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
         print(f"{machine}, {run.settings.compute.threads or torch.get_num_threads()} threads, {library_versions()}")
         if options.gpu:
             assert run.model_folder is not None
             _save_random_qwen3(run.model_folder, Path(folder))
             overrides.append(f"model.path={folder}")
         if "compare" in parts:
-            train_batches, score_batches, score_batch_size = (60, 7, 64) if options.gpu else (4, 3, 16)
+            train_batches, score_batches, score_batch_size = (60, 2, 250) if options.gpu else (3, 4, 16)
             compare(plan(*overrides), train_batches, score_batches, score_batch_size, options.rounds)
         if "streams" in parts:
             measure_streams(overrides, repeats=10 if options.gpu else 1, project=options.gpu)
         if "growth" in parts:
             measure_growth()
+
+
+def _processor() -> str:
+    return Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t: ") or "CPU"
 
 
 def _save_random_qwen3(tokenizer_folder: Path, folder: Path) -> None:

@@ -1,14 +1,14 @@
 """Training and scoring, three ways. Each contender has a process of its own, and they take turns task by task."""
 
 import multiprocessing
-import resource
 import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -47,12 +47,23 @@ def compare(run: PlannedRun, train_batches: int, score_batches: int, score_batch
     tuned = min((GROUPED, PADDING_FREE), key=lambda name: training[name].total)
     columns = {"(a) usual": (USUAL, USUAL), "(b) tuned": (tuned, GROUPED), OURS: (OURS, OURS)}
     trained, scored = [training[name] for name, _ in columns.values()], [scoring[name] for _, name in columns.values()]
+
+    def whole_run_hours(training: Timing, scoring: Timing) -> float:
+        """Each task's pace, over all its epochs and all its scorings, without replay."""
+        seconds = training.load_seconds
+        for at, task in enumerate(tasks):
+            for phase, timing, examples in (
+                ("train", training, run.settings.train.epochs * len(task.train)),
+                ("score", scoring, (len(tasks) - at) * len(task.scored)),
+            ):
+                seconds += fmean(timing.seconds[at :: len(tasks)]) * examples / len(samples[phase][at].shuffled)
+        return seconds / 3600
+
     figures = {
         "training, s": [timing.total for timing in trained],
         "scoring, s": [timing.total for timing in scored],
-        "whole (load, train, score), s": [
-            a.load_seconds + a.total + b.total for a, b in zip(trained, scored, strict=True)
-        ],
+        "load, train and score, s": [a.load_seconds + a.total + b.total for a, b in zip(trained, scored, strict=True)],
+        "a whole run, projected, h": [whole_run_hours(a, b) for a, b in zip(trained, scored, strict=True)],
         "peak memory in training, GB": [timing.peak_bytes / 1e9 for timing in trained],
         "peak memory in scoring, GB": [timing.peak_bytes / 1e9 for timing in scored],
     }
@@ -70,7 +81,8 @@ def compare(run: PlannedRun, train_batches: int, score_batches: int, score_batch
         flops = rounds * packed_flops(run, samples[phase], backward=phase == "train") / ours.total
         count = sum(len(sample.shuffled) for sample in samples[phase])
         print(
-            f"{phase}: {count} examples; {flops / 1e9:.0f} GFLOP/s, {flops / peak:.0%} of the matmul peak of {peak / 1e9:.0f}"
+            f"{phase}: {count} examples; {flops / 1e9:.0f} GFLOP/s, "
+            f"{flops / peak:.0%} of the matmul peak of {peak / 1e9:.0f}"
         )
     same = sum(output == scored[0].outputs[key] for key, output in scored[-1].outputs.items())
     print(f"{same} of {len(scored[-1].outputs)} greedy outputs equal those of (a)")
@@ -95,7 +107,7 @@ def _race(
             for name in names if turn % 2 else reversed(names):
                 seconds, timings[name].peak_bytes, outputs = workers[name].submit(_turn, phase, sample).result()
                 timings[name].seconds.append(seconds)
-                timings[name].outputs |= outputs or {}
+                timings[name].outputs |= outputs
     return timings
 
 
@@ -106,11 +118,15 @@ def _load(name: str, run: PlannedRun, batch_size: int) -> float:
     return time.perf_counter() - started
 
 
-def _turn(phase: str, sample: Sample) -> tuple[float, int, Any]:
-    started = time.perf_counter()
-    outputs = getattr(_contender, phase)(sample)
+def _turn(phase: str, sample: Sample) -> tuple[float, int, dict[str, str]]:
+    started, outputs = time.perf_counter(), {}
+    if phase == "train":
+        started += _contender.train(sample)
+    else:
+        outputs = _contender.score(sample)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
         return time.perf_counter() - started, torch.cuda.max_memory_allocated(), outputs
-    unit = 1 if sys.platform == "darwin" else 1024
-    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, outputs
+    # Linux only. getrusage would not do: a child inherits its parent's peak.
+    peak_kb = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return time.perf_counter() - started, 1024 * int(peak_kb), outputs

@@ -1,12 +1,20 @@
 """The stacks that are compared. Each trains on a sample and scores a sample."""
 
 import tempfile
+import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, PrinterCallback, Trainer, TrainingArguments
+from transformers import (
+    DataCollatorForSeq2Seq,
+    DataCollatorWithFlattening,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from benchmarks.sample import Sample
 from cl_sweep.build import build_learner
@@ -21,7 +29,8 @@ USUAL_SCORING_BATCH = 8  # Trainer's default
 
 
 class Contender(Protocol):
-    def train(self, sample: Sample) -> None: ...
+    def train(self, sample: Sample) -> float:
+        """Returns the seconds of set-up, which a real run would pay once in a thousand steps."""
 
     def score(self, sample: Sample) -> dict[str, str]: ...
 
@@ -36,12 +45,13 @@ class Ours:
         self.settings = run.settings.train
         self.learner = build_learner(run.settings, load_tokenizer(run.model_folder), run.model_folder)
 
-    def train(self, sample: Sample) -> None:
+    def train(self, sample: Sample) -> float:
         optimizer, size = self.learner.new_optimizer(), self.settings.batch_size
         starts = range(0, len(sample.shuffled), size)
         for step, start in enumerate(starts, 1):
             lr = learning_rate(self.settings, step, len(starts))
             self.learner.step(sample.shuffled[start : start + size], optimizer, lr, dropout_seed=step)
+        return 0.0
 
     def score(self, sample: Sample) -> dict[str, str]:
         outputs: dict[str, str] = {}
@@ -49,6 +59,13 @@ class Ours:
             batch = [sample.shuffled[row] for row in rows]
             outputs.update(zip((example.id for example in batch), self.learner.generate(batch), strict=True))
         return outputs
+
+
+class _Began(TrainerCallback):
+    time = 0.0
+
+    def on_train_begin(self, *arguments: Any, **options: Any) -> None:
+        self.time = time.perf_counter()
 
 
 class UsualStack:
@@ -73,8 +90,8 @@ class UsualStack:
         )
         self.model = get_peft_model(load_backbone(run.model_folder, self.precision), config).to(self.device)
 
-    def train(self, sample: Sample) -> None:
-        train = self.settings.train
+    def train(self, sample: Sample) -> float:
+        started, train, began = time.perf_counter(), self.settings.train, _Began()
         self.model.config.use_cache = False  # also what makes transformers keep flattened examples apart
         rows = [
             {"input_ids": [*item.prompt, *item.answer], "labels": [*[-100] * len(item.prompt), *item.answer]}
@@ -97,9 +114,10 @@ class UsualStack:
                 report_to="none",
                 disable_tqdm=True,
             )
-            trainer = Trainer(self.model, arguments, data_collator=collator, train_dataset=rows)
+            trainer = Trainer(self.model, arguments, data_collator=collator, train_dataset=rows, callbacks=[began])
             trainer.remove_callback(PrinterCallback)
             trainer.train()
+        return began.time - started
 
     @torch.no_grad()
     def score(self, sample: Sample) -> dict[str, str]:

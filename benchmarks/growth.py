@@ -16,6 +16,7 @@ TASKS = 15
 
 def measure_growth() -> None:
     print(f"a step of task {TASKS} takes {_late_step_over_first():.2f} times a step of task 1")
+    _run_seconds(20, 4)  # warms up
     small, large = _run_seconds(100, 20), _run_seconds(1000, 200)
     print(f"10 times the data takes {large / small:.1f} times as long ({small:.1f} s and {large:.1f} s)")
 

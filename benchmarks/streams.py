@@ -61,9 +61,10 @@ def _time_stage(runner: Runner, index: int, repeats: int, score: bool) -> StageT
     optimizer = learner.new_optimizer()
     batches = [runner.method.batches.batch(stage, step) for step in range(1, repeats + 1)]
     step = fmean(_seconds(partial(learner.step, batch, optimizer, stage.train.lr, 0)) for batch in batches)
-    # The snapshot does a probe's work.
     prober.use(stage.probes)
-    probe = fmean(_seconds(prober.take_snapshot) for _ in range(repeats))
+    # The snapshot does a measurement's work but for six answers' logits, so on a CPU it saves half the time here.
+    first = _seconds(prober.take_snapshot)
+    probe = fmean(_seconds(prober.measure) for _ in range(repeats)) if stage.probes and repeats > 1 else first
     examples = runner.tasks[index].scored if score else ()
     scoring = sum(
         _seconds(partial(learner.generate, [examples[row] for row in rows]))

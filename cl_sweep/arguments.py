@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from cl_sweep.errors import UserError
+from cl_sweep.files import user_path
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,12 +25,12 @@ class Parser(argparse.ArgumentParser):
 
 def output_folders(arguments: Sequence[str]) -> list[Path] | None:
     """Paths, or the folder that output_dir= and study= name. None if there are other settings among them."""
-    paths = [Path(text).expanduser() for text in arguments if "=" not in text or Path(text).exists()]
-    keys = dict(text.split("=", 1) for text in arguments if Path(text).expanduser() not in paths)
+    paths = [user_path(text) for text in arguments if "=" not in text or Path(text).exists()]
+    keys = dict(text.split("=", 1) for text in arguments if user_path(text) not in paths)
     if keys.keys() - {"output_dir", "study"}:
         return None
     if keys or not paths:
-        paths.append(Path(keys.get("output_dir", "outputs")).expanduser() / keys.get("study", ""))
+        paths.append(user_path(keys.get("output_dir", "outputs")) / keys.get("study", ""))
     for path in paths:
         if not path.exists():
             raise UserError(

@@ -12,7 +12,6 @@ from cl_sweep.data.encoding import Encoded, EncodedTask
 from cl_sweep.data.streams import Sources
 from cl_sweep.data.tasks import Task
 from cl_sweep.errors import UserError
-from cl_sweep.metrics import exact_match
 from cl_sweep.model.files import fetch_tokenizer
 from cl_sweep.replay.memory import memory_size
 
@@ -77,8 +76,6 @@ def _describe_rows(task: Task, settings: RunSettings) -> list[tuple[str, str]]:
             lines.append(
                 (name, ", ".join(shares) + (f", and {len(counts) - LABELS_SHOWN} more" * (len(counts) > LABELS_SHOWN)))
             )
-        if unknown := {item.references[0] for item in task.scored if not exact_match(item.references[0], task.labels)}:
-            lines.append(("warning", f"scored labels that train lacks: {', '.join(sorted(unknown)[:LABELS_SHOWN])}"))
     lines.append(("overlap", f"{task.scored_in_train} of the {len(task.scored)} scored inputs also occur in train"))
     lines.append(("memory", counted(memory_size(len(task.train), settings.memory.fraction), "example")))
     return lines + [("note", note) for note in task.notes]

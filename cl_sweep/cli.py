@@ -5,13 +5,13 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cl_sweep import __version__
 from cl_sweep.arguments import Parser, output_folders
 from cl_sweep.console import log_to_console
 from cl_sweep.errors import UserError, did_you_mean, explain
+from cl_sweep.files import user_path
 
 if TYPE_CHECKING:
     from cl_sweep.sweep.grid import Grid
@@ -121,7 +121,7 @@ def _settings_parser(command: str, description: str, metavar: str = "key=value")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values such as a,b or range(1,4)")
     parser.add_argument(
         "-cd", "--config-dir", action="append", default=[], metavar="DIR", help="a folder of your own options",
-        type=lambda text: Path(text).expanduser().resolve(),
+        type=lambda text: user_path(text).resolve(),
     )  # fmt: skip
     return parser
 

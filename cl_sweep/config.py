@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Validat
 from pydantic.dataclasses import dataclass
 
 from cl_sweep.errors import UserError
+from cl_sweep.files import user_path
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -42,7 +43,7 @@ def _folder_name(name: str) -> str:
 
 def _absolute(path: Path) -> Path:
     # Jobs and workers may start in another folder.
-    return path.expanduser().resolve()
+    return user_path(path).resolve()
 
 
 def _address_or_folder(mirror: str | None) -> str | None:
@@ -68,6 +69,7 @@ Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
 Folder = Annotated[Path, AfterValidator(_absolute)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Ladder = Annotated[Literal["doubling"] | tuple[float, ...], BeforeValidator(_ladder)]
 Part = dict[str, Any]  # a `_target_` and its arguments
 
 
@@ -90,7 +92,7 @@ class OwnTaskSettings:
     template: str | None = None
     output: str | None = None
     encoding: Annotated[str, AfterValidator(text_encoding)] = "utf-8-sig"
-    quotes: bool = True
+    quotes: bool | None = None
 
     def __post_init__(self) -> None:
         if self.input and self.template:
@@ -168,7 +170,7 @@ class ReplaySettings:
 class ClockSettings:
     scope: Literal["task", "stream"]
     calibration_steps: Count
-    ladder: Annotated[Literal["doubling"] | tuple[float, ...], BeforeValidator(_ladder)]
+    ladder: Ladder
     speed: Positive
 
 

@@ -24,3 +24,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n").encode())
+
+
+def user_path(text: str | Path) -> Path:
+    """With ~ expanded. Unlike Path.expanduser, it leaves a ~name that is no user alone, as a shell does."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -3,7 +3,9 @@
 import hashlib
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,12 +52,25 @@ def build_method(settings: MethodSettings) -> Method:
 
 
 def plugin_checksums(settings: MethodSettings) -> dict[str, str]:
-    """For each part from outside cl_sweep, the checksum of the file that defines it."""
+    """For each part from outside cl_sweep, the checksum of its source."""
     return {
-        target: hashlib.sha256(Path(inspect.getfile(_locate(target))).read_bytes()).hexdigest()
+        target: hashlib.sha256(b"\0".join(map(Path.read_bytes, _source_files(target)))).hexdigest()
         for target in _targets([settings.schedule, settings.penalty, settings.batches])
         if not target.startswith("cl_sweep.")
     }
+
+
+def _source_files(target: str) -> list[Path]:
+    """The module that a target names and, unless it is an installed one, the user's own modules that it imports."""
+    part = _locate(target)
+    source = Path(inspect.getfile(part))
+    root = source.parents[part.__module__.count(".") + (source.stem == "__init__")]
+    if root.name in ("site-packages", "dist-packages"):
+        return [source]
+    finder: Any = ModuleFinder(path=[str(root)], excludes=["cl_sweep"])
+    with suppress(ImportError, AttributeError):  # it cannot follow a package without an __init__.py
+        finder.import_hook(part.__module__)
+    return sorted({source, *(Path(module.__file__) for module in finder.modules.values() if module.__file__)})
 
 
 def _build_seam(settings: MethodSettings, key: str, seam: type[T]) -> T:

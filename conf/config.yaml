@@ -20,7 +20,7 @@ data:
   mirror: ${oc.env:CL_SWEEP_DATA_MIRROR,null}
   cache_dir: ${oc.env:CL_SWEEP_CACHE,null}
 
-# How the numbers are computed. These keys move rounding at most, so they are no part of a run's identity.
+# How the numbers are computed. These keys are no part of a run's identity.
 compute:
   device: auto
   path: auto

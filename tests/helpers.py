@@ -16,8 +16,16 @@ from cl_sweep.sweep.plan import plan_runs
 ROOT = Path(__file__).parent.parent
 QUICK = ("stream=demo", "model=tiny", "recipe=smoke", "launcher=local", "compute.threads=1", "compute.device=cpu")
 # Enough for the tiny model to learn each task's labels, so that scores and the perf cue are not all zero.
-LEARNS = ("train.limit=48", "train.epochs=3", "train.lr=0.02", "eval.limit=12", "clock.calibration_steps=4",
-          "lora.targets=[q_proj,v_proj,down_proj]", "memory.fraction=0.1", "probe.interval=4")  # fmt: skip
+LEARNS = (
+    "train.limit=48",
+    "train.epochs=3",
+    "train.lr=0.02",
+    "eval.limit=12",
+    "clock.calibration_steps=4",
+    "lora.targets=[q_proj,v_proj,down_proj]",
+    "memory.fraction=0.1",
+    "probe.interval=4",
+)
 
 
 def settings_of(*overrides):

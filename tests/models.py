@@ -11,16 +11,35 @@ from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.tiny import tiny_folder
 
 EOS = 256
-SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
-         "num_key_value_heads": 2, "vocab_size": 257, "initializer_range": 0.2, "bos_token_id": EOS, "eos_token_id": EOS}  # fmt: skip
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 257,
+    "initializer_range": 0.2,
+    "bos_token_id": EOS,
+    "eos_token_id": EOS,
+}
 CONFIGS = {
     "qwen3": lambda: transformers.Qwen3Config(**SHAPE, head_dim=16),
     "llama": lambda: transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, attention_bias=True),
-    "sliding": lambda: transformers.Qwen3Config(**SHAPE, head_dim=16, use_sliding_window=True, sliding_window=4, max_window_layers=0),
+    "sliding": lambda: transformers.Qwen3Config(
+        **SHAPE, head_dim=16, use_sliding_window=True, sliding_window=4, max_window_layers=0
+    ),
     "capped": lambda: transformers.Gemma2Config(**SHAPE, head_dim=16, final_logit_softcapping=2.0),
-    "gpt2": lambda: transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, vocab_size=257, n_positions=512,
-                                            initializer_range=0.2, bos_token_id=EOS, eos_token_id=EOS),
-}  # fmt: skip
+    "gpt2": lambda: transformers.GPT2Config(
+        n_embd=32,
+        n_layer=2,
+        n_head=4,
+        vocab_size=257,
+        n_positions=512,
+        initializer_range=0.2,
+        bos_token_id=EOS,
+        eos_token_id=EOS,
+    ),
+}
 
 
 def save_model(architecture, folder):

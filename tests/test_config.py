@@ -158,6 +158,31 @@ def test_faults_in_a_users_method_file(study, capsys, tmp_path, name, content, w
     assert words in refusal(capsys, study.arguments("--config-dir", tmp_path / "conf", f"method={name}"))
 
 
+@pytest.mark.parametrize(("line", "words"), [("method=mix method.shar=0.5", "'method.share'"), ("study=it's", "quote")])
+def test_faults_in_a_users_experiment(study, capsys, tmp_path, line, words):
+    write(tmp_path / "experiment" / "mine.yaml", f"# @package _global_\nsweep:\n  - {line}\n")
+    assert words in refusal(capsys, study.arguments("--config-dir", tmp_path, "experiment=mine"))
+
+
+def test_a_gpu_that_was_given_but_cannot_be_used_is_no_reason_to_take_the_cpu(study, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert "given GPU 3" in refusal(capsys, study.arguments("compute.device=auto"))
+
+
+def test_a_plugin_is_named_by_its_source_and_the_modules_it_imports(tmp_path):
+    write(tmp_path / "method" / "mine.yaml", "name: mine\npenalty: {_target_: my_part.Mine}")
+    write(
+        tmp_path / "my_part.py", "import json, my_helper\nfrom cl_sweep.replay import Penalty\nclass Mine(Penalty): ..."
+    )
+    hashes = []
+    for name, content in [("my_helper", "A = 1"), ("my_plots", "B = 1"), ("my_helper", "A = 2")]:
+        write(tmp_path / f"{name}.py", content)
+        hashes.append(hash_of("method=mine", config_dirs=[tmp_path]))
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
 def test_text_keys_are_taken_as_typed(tmp_path):
     settings = settings_of(f"output_dir={tmp_path}/my runs (é), a=b", "study=1.10", "launcher.partition=a,b")
     assert settings.study_dir == tmp_path / "my runs (é), a=b" / "1.10"
@@ -171,17 +196,45 @@ def test_cfg_job_shows_the_config(capsys):
 
 @pytest.mark.parametrize(
     "override",
-    ["lambda=2.0", "lora.alpha=32.0", "lora.targets=[v_proj,q_proj]", "launcher=slurm", "wandb.mode=offline", "study=x",
-     "output_dir=elsewhere", "data.mirror=/x", "compute.path=plain", "checkpoint.seconds=1", "method.label=Mine"],
-)  # fmt: skip
+    [
+        "lambda=2.0",
+        "lora.alpha=32.0",
+        "lora.targets=[v_proj,q_proj]",
+        "launcher=slurm",
+        "wandb.mode=offline",
+        "study=x",
+        "output_dir=elsewhere",
+        "data.mirror=/x",
+        "compute.path=plain",
+        "checkpoint.seconds=1",
+        "method.label=Mine",
+    ],
+)
 def test_the_hash_leaves_out(override):
     assert hash_of(override) == hash_of()
 
 
 def test_the_hash_covers():
-    changes = ["seed=42", "seed=1", "order=2", "lambda=4", "cue=perf", "method=gate", "train.lr=1e-3", "lora.r=4", "eval.split=test",
-               "eval.matrix=ends", "data.holdout=1", "data.max_input_tokens=9", "model.precision=fp32", "memory.fraction=0.5",
-               "replay.closing=true", "clock.scope=stream", "probe.count=2", "stream=long_seq"]  # fmt: skip
+    changes = [
+        "seed=42",
+        "seed=1",
+        "order=2",
+        "lambda=4",
+        "cue=perf",
+        "method=gate",
+        "train.lr=1e-3",
+        "lora.r=4",
+        "eval.split=test",
+        "eval.matrix=ends",
+        "data.holdout=1",
+        "data.max_input_tokens=9",
+        "model.precision=fp32",
+        "memory.fraction=0.5",
+        "replay.closing=true",
+        "clock.scope=stream",
+        "probe.count=2",
+        "stream=long_seq",
+    ]
     assert len({hash_of(change) for change in changes}) == len(changes)
     assert hash_of("method=none", "clock.speed=2") == hash_of("method=none")
 
@@ -208,8 +261,14 @@ def test_a_later_key_at_its_old_value_orphans_no_run(monkeypatch):
 
 def test_help_validation_status_and_tables_import_no_torch(study):
     study.run()
-    commands = [["--cfg", "job"], [*QUICK, "-m", "method=gate,ewc,forever", "dry_run=true"], ["lamda=2"],
-                ["status", str(study.output_dir)], ["tables", str(study.output_dir), "--report"], ["--help"]]  # fmt: skip
+    commands = [
+        ["--cfg", "job"],
+        [*QUICK, "-m", "method=gate,ewc,forever", "dry_run=true"],
+        ["lamda=2"],
+        ["status", str(study.output_dir)],
+        ["tables", str(study.output_dir), "--report"],
+        ["--help"],
+    ]
     program = (
         "import atexit, sys; from cl_sweep.cli import main; atexit.register(lambda: print('torch' in sys.modules)); "
         f"[print('exit', main(arguments)) for arguments in {commands!r}]"

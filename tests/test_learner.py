@@ -34,9 +34,15 @@ def mixed_batch(size=7):
     instructions = [tokens(9), tokens(140), []]
     inputs = [5, 0, 150, 31, 2, 17, 8] * 2
     return [
-        example(instructions[at % 3] + tokens(inputs[at] + (at > 6)), [*tokens(at % 5), EOS], len(instructions[at % 3]), str(at), max_new_tokens=3 + at)
+        example(
+            instructions[at % 3] + tokens(inputs[at] + (at > 6)),
+            [*tokens(at % 5), EOS],
+            len(instructions[at % 3]),
+            str(at),
+            max_new_tokens=3 + at,
+        )
         for at in range(size)
-    ]  # fmt: skip
+    ]
 
 
 def reference_logits(learner, item):
@@ -198,9 +204,18 @@ def test_training_equals_trainer_with_peft(folders, tmp_path):
     theirs.load_state_dict(learner.adapter.model.state_dict())
     rows = [{"input_ids": [*e.prompt, *e.answer], "labels": [-100] * len(e.prompt) + [*e.answer]} for e in batch]
     arguments = TrainingArguments(
-        tmp_path, per_device_train_batch_size=2, num_train_epochs=1, learning_rate=2e-3, warmup_steps=2, max_grad_norm=0.5,
-        train_sampling_strategy="sequential", use_cpu=True, report_to="none", save_strategy="no", disable_tqdm=True,
-    )  # fmt: skip
+        tmp_path,
+        per_device_train_batch_size=2,
+        num_train_epochs=1,
+        learning_rate=2e-3,
+        warmup_steps=2,
+        max_grad_norm=0.5,
+        train_sampling_strategy="sequential",
+        use_cpu=True,
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
     Trainer(theirs, arguments, DataCollatorForSeq2Seq(learner.tokenizer), rows).train()
 
     optimizer, start = learner.new_optimizer(), learner.weights.detach().clone()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -40,7 +41,8 @@ FORMS = {
     "empty last columns": ("train.csv", CLEAN.replace("output\n", "output,,\n").replace("007", "007,,")),
     "title": ("train.csv", 'My "data, v2\nExported today;;\n\n' + CLEAN),
     "excel's sep line": ("train.csv", "sep=;\n" + delimited(";")),
-    "header again": ("train.csv", CLEAN.replace("last", "input,output\nlast")),
+    "header again": ("train.csv", CLEAN.replace("last", '\ufeff"input","output"\nlast')),
+    "a delimiter after each row": ("train.csv", re.sub(r"(007|NA|true|0)\n", r"\1,\n", CLEAN)),
     "json lines": ("train.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n")),
     "json lines as .json": ("train.json", LINES),
     "json": ("train.json", json.dumps(OBJECTS, indent=2)),
@@ -94,7 +96,7 @@ def test_a_file_as_saved_gives_the_clean_files_rows_and_run(tmp_path, form):
 def test_another_encoding_is_refused_with_the_setting_that_settles_it(tmp_path, capsys, encoding):
     path = write(tmp_path / "t" / "train.csv", CLEAN, encoding)
     message = refusal(capsys, [*QUICK, *stream(tmp_path)])
-    assert str(path) in message and f"stream.encoding={encoding}" in message
+    assert str(path) in message and f"stream.tasks.t.encoding={encoding}" in message
     assert pairs(load(tmp_path, f"stream.encoding={encoding}")["t"]) == ROWS
 
 
@@ -113,6 +115,11 @@ def test_quotes_that_are_plain_text(tmp_path, capsys):
         ("train.csv", "text,label\na,b\n", "has one row"),
         ("train.csv", 'text,label\n"a\nb",c\nwell, yes,d\n', "row 4: 3 cells"),
         ("train.csv", "text,label,,\na,b,,\nwell, yes,d,\n", "row 3: 4 cells"),
+        ("train.csv", "text,label,notes\na,b,\nwell, yes,d,\n", "row 3: 4 cells"),
+        ("train.tsv", 'text\tlabel\n"great\tpos\nbad\tneg\n6 feet 2"\tneg\n', "row 2: a quote swallows whole rows"),
+        ("train.csv", "text,label\na,b\nlabel,text\nb,a\n", "row 3: the header comes again"),
+        ("train.jsonl", '{"text": "a", "label": "b", "Label": "c"}', "row 1: two of the keys"),
+        ("train.jsonl", '{"instruction": "a", "context": "b", "output": "c"}', "row 1 lacks a column"),
         ("train.csv", "text,label\na,b\nc\n", "row 3: 'label' is missing"),
         ("train.csv", "text,label\na,b\nc, \n", "row 3: 'label' is empty"),
         ("train.csv", "text,label\na,b\n,c\n", "row 3: 'text' is empty"),
@@ -149,6 +156,8 @@ def test_a_fault_is_reported_with_file_row_and_cause(study, tmp_path, capsys, mo
         (["a/train.csv", "b/data.csv"], "seed=1", "b has no train file"),
         (["a/train.csv", "a/train.tsv"], "seed=1", "Keep one"),
         (["a/train.csv", "a/test.xlsx"], "seed=1", "test.xlsx cannot be read"),
+        (["a/train-00000-of-00003.csv"], "seed=1", "1 of the 3 parts"),
+        (["a/train.csv"], "stream.path=~nobody_at_all/tasks", "is not a folder"),
         (["a/train.csv"], "order=2", "has no order 2"),
         (["a/train.csv"], "stream.orders=[a,b]", "no task 'b'"),
         (["a/train.csv"], "stream.tasks.b.metric=rouge_l", "no task 'b'"),
@@ -164,6 +173,33 @@ def test_faults_in_the_stream(tmp_path, capsys, files, override, words):
     for name in files:
         write(tmp_path / name, CLEAN)
     assert words in refusal(capsys, [*QUICK, *stream(tmp_path), override])
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "words"),
+    [
+        ("text,label\na,0\nb,1\n", "text,label\nc,0.0\nd,1.0\n", "shares no label with train"),
+        ("instruction,input,output\ni,a,b\n", "input,output\nc,d\n", "Give both the same columns"),
+    ],
+)
+def test_a_test_file_that_does_not_fit_its_train_file(tmp_path, capsys, train, test, words):
+    write(tmp_path / "t" / "train.csv", train)
+    write(tmp_path / "t" / "test.csv", test)
+    assert words in refusal(capsys, [*QUICK, *stream(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("tasks:\n  a: {path: t}\n  a: {path: t}\n", "stands twice"),
+        ("tasks:\n  a: {dataset: t}\n", "007"),
+        ("taks: {}", "Did you mean 'tasks'"),
+        ("tasks:\n  a: {train: gone.csv}\n", "No such file"),
+    ],
+)
+def test_faults_in_a_streams_yaml(tmp_path, capsys, content, words):
+    write(tmp_path / "t" / "train.csv", CLEAN)
+    assert words in refusal(capsys, [*QUICK, *stream(write(tmp_path / "s.yaml", content))])
 
 
 def test_orders(tmp_path):
@@ -197,6 +233,7 @@ def test_a_task_without_a_file_to_score_on_gets_a_seeded_split(tmp_path):
         ("text,label\na,0\nb,1\n", "exact_match", ("0", "1")),
         ("input,output\n" + "a,very good\nb,bad\n" * 2, "exact_match", ("bad", "very good")),
         ("input,output\na,-3\nb,3.5\n", "exact_match", ()),
+        ("input,output\nq,no solution\n" + "".join(f"q,{at}\n" for at in range(9)), "exact_match", ()),
         ("input,output\na,a whole sentence\nb,another\n", "rouge_l_unicode", ()),
         ("input,output\na,今天天气很好\nb,你好\n", "rouge_l_unicode", ()),
     ],
@@ -315,6 +352,15 @@ def test_inspect_audits_without_loading_weights(tmp_path, capsys, monkeypatch):
     write(tmp_path / "t" / "test.csv", f"text,label\n{'x' * 30},yes\nnew,maybe\n")
     assert main(["inspect", *QUICK, *stream(tmp_path), "stream.instruction=Say."]) == 0
     output = " ".join(capsys.readouterr().out.split())
-    for words in ("trains on 4 of 4, scores 2 of 2", "exact_match", "yes 75%, no 25%", "train lacks: maybe", "1 of the 2 scored inputs also",
-                  "memory 1 example", "longest 44", "4 of 4 train and 1 of 2 scored inputs, to 24", f"Say. {'x' * 24} Answer: "):  # fmt: skip
+    for words in (
+        "trains on 4 of 4, scores 2 of 2",
+        "exact_match",
+        "yes 75%, no 25%",
+        "train lacks: maybe",
+        "1 of the 2 scored inputs also",
+        "memory 1 example",
+        "longest 44",
+        "4 of 4 train and 1 of 2 scored inputs, to 24",
+        f"Say. {'x' * 24} Answer: ",
+    ):
         assert words in output

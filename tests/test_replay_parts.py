@@ -19,8 +19,8 @@ CONTROLS = [
     UniformSteps,
     RandomSteps,
     LastStep,
-    lambda: StepLadder(clock_settings()),
-    lambda: StepLadder(clock_settings(ladder=[1, 3])),
+    lambda: StepLadder(24, "doubling"),
+    lambda: StepLadder(24, [1, 3]),
 ]
 
 
@@ -77,8 +77,8 @@ def test_scoring_batches_hold_each_row_once_within_the_budget(lengths, budget):
 def test_the_controls_steps():
     assert timetable(UniformSteps(), stage(100, budget=4)) == [20, 40, 60, 80]
     assert timetable(LastStep(), stage(100, budget=2)) == [100, 100]
-    assert timetable(StepLadder(clock_settings()), stage(200)) == [24, 48, 96, 192]
-    assert timetable(StepLadder(clock_settings()), stage(160, budget=4)) == [10, 20, 40, 80]
+    assert timetable(StepLadder(24, "doubling"), stage(200)) == [24, 48, 96, 192]
+    assert timetable(StepLadder(24, "doubling"), stage(160, budget=4)) == [10, 20, 40, 80]
     draws = [timetable(RandomSteps(), stage(100, budget=4, seed=seed)) for seed in (1, 1, 2)]
     assert draws[0] == draws[1] != draws[2]
 
@@ -93,6 +93,13 @@ def test_mixed_batches_take_their_share_evenly_from_the_memory():
     replayed = [source.replayed(task, step) for step in range(1, 11)]
     assert {(len(part), len(source.batch(task, 1))) for part in replayed} == {(2, 8)}
     assert Counter(item for part in replayed for item in part) == dict.fromkeys(task.memory, 4)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.1, 0.25, 0.9])
+def test_any_share_comes_out_right_over_a_task(share):
+    task, source = stage(200, memory=5, batch_size=8), MixedBatches(share)
+    replayed = sum(len(source.replayed(task, step)) for step in range(1, 201))
+    assert replayed / (replayed + 1600) == pytest.approx(share, abs=1e-3)
 
 
 def test_ewc_against_a_sum_worked_on_paper():

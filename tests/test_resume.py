@@ -53,9 +53,7 @@ def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbe
         assert run_until(arguments, number, during, draw.randint(1, latest)) == (-number if killed else 128 + number)
         assert not study.finished()
     assert main(["status", str(study.output_dir)]) == 0
-    assert (
-        "1 interrupted" in (status := capsys.readouterr().out) and ("killed at" if killed else number.name) in status
-    )
+    assert "1 interrupted" in (status := capsys.readouterr().out) and ("killed at" if killed else number.name) in status
     if killed:
         assert run_until(arguments, number, "result", 1) == -number
     resumed = study.run(*GATE)
@@ -68,9 +66,18 @@ def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbe
 
 @pytest.mark.parametrize(
     "method",
-    ["method=ewc", "method=forever", "method=mix", "method=joint", "method=random", "method=steps", "cue=perf clock.scope=stream",
-     "method=end replay.closing=true method.passes=2", f"--config-dir {ROOT}/docs/examples/plugin method=falling"],
-)  # fmt: skip
+    [
+        "method=ewc",
+        "method=forever",
+        "method=mix",
+        "method=joint",
+        "method=random",
+        "method=steps",
+        "cue=perf clock.scope=stream",
+        "method=end replay.closing=true method.passes=2",
+        f"--config-dir {ROOT}/docs/examples/plugin method=falling",
+    ],
+)
 def test_every_method_resumes_exactly(study, monkeypatch, method):
     arguments = (*method.split(), "memory.fraction=0.4")
     whole = study.run(*arguments, "study=whole")
@@ -162,6 +169,8 @@ def test_a_second_start_of_a_live_run_is_refused_and_a_dead_owner_blocks_nobody(
             time.sleep(0.05)
         assert "is already running" in refusal(capsys, study.arguments())
         assert study.sweep() == []
+        study.main("method=end", "method.match=fixed")
+        assert "is held back" in capsys.readouterr().out
     finally:
         owner.kill()
         owner.join()

@@ -35,8 +35,14 @@ def test_what_a_run_leaves(runs):
     run = runs["gate"]
     result = run.result
     assert {path.name for path in run.path.iterdir()} == {
-        ".lock", "adapter", "config.yaml", "predictions", "result.json", "run.log", "trace.jsonl"
-    }  # fmt: skip
+        ".lock",
+        "adapter",
+        "config.yaml",
+        "predictions",
+        "result.json",
+        "run.log",
+        "trace.jsonl",
+    }
     assert run.path.name == f"demo-order1-gate-tiny-smoke-seed42-{result['hash']}"
     assert (result["format_version"], result["tasks"]) == (1, ["animal", "place", "mood"])
     assert [[score is None for score in row] for row in result["scores"]] == [[0, 1, 1], [0, 0, 1], [0, 0, 0]]

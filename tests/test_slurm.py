@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,9 @@ import pytest
 from helpers import ROOT, needs, plan, refusal, write
 
 from cl_sweep.cli import main
+from cl_sweep.run.execute import Outcome
+from cl_sweep.sweep.cluster import ClusterError, Job
+from cl_sweep.sweep.job import run_job
 
 MINI_SLURM = str(ROOT / "tests" / "slurm" / "mini_slurm.sh")
 ON_SLURM = ("launcher=auto", "launcher.gpus=0", "launcher.cpus=1", "launcher.memory_gb=1")
@@ -201,8 +205,9 @@ def test_the_ready_scripts_and_the_example_profile(real_data, tmp_path):
     output = subprocess.run(
         command, cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True, check=True
     ).stdout
-    for words in ("24 runs can now start without a network", "24 runs would start on SLURM", "--array=0-23%16", "--partition=gpu",
-                  "--account=my_lab", "--gpus-per-node=1", "--time=240", "--constraint=h100", "--signal=USR2@120", "module load cuda"):  # fmt: skip
+    assert "24 runs can now start without a network" in output and "24 runs would start on SLURM" in output
+    options = "array=0-23%16 partition=gpu account=my_lab gpus-per-node=1 time=240 constraint=h100 signal=USR2@120"
+    for words in ("module load cuda", *(f"#SBATCH --{option}\n" for option in options.split())):
         assert words in output
     assert not list(tmp_path.iterdir())
 
@@ -211,3 +216,42 @@ def test_after_stage_a_run_needs_no_mirror(real_data, study, tmp_path):
     staged = ("stream=standard_cl", "method=joint", f"data.cache_dir={tmp_path / 'cache'}")
     assert main(["stage", *study.arguments(*staged)]) == 0
     assert study.run(*staged, f"data.mirror={tmp_path / 'gone'}").result["tasks"][0] == "dbpedia"
+
+
+@pytest.mark.parametrize(
+    ("received", "job", "progress", "requeues"),
+    [
+        (signal.SIGUSR2, Job("RUNNING", "None", False, 0), [True] * 5, 5),
+        (signal.SIGUSR2, Job("RUNNING", "None", False, 0), [False, True, False, False], 3),
+        (signal.SIGUSR2, Job("COMPLETING", "None", False, 0), [True], 0),  # cancelled while it was saving
+        (signal.SIGTERM, Job("COMPLETING", "TimeLimit", False, 0), [True], 1),
+        (signal.SIGTERM, Job("COMPLETING", "None", True, 0), [False] * 3, 3),
+        (signal.SIGTERM, Job("COMPLETING", "None", True, 1), [True], 0),  # SLURM has requeued it itself
+    ],
+)
+def test_when_a_job_requeues(study, monkeypatch, received, job, progress, requeues):
+    [run], requeued, outcomes = plan(f"output_dir={study.output_dir}"), [], iter(progress)
+    run.write_config()
+    answers = iter([ClusterError("busy")])
+
+    def execute(run, stop, in_job):
+        stop.handle(received, None)
+        return Outcome("interrupted", progressed=next(outcomes))
+
+    def ask(job_id):
+        if error := next(answers, None):
+            raise error
+        return job
+
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    for name, value in {
+        "execute": execute,
+        "cluster.job": ask,
+        "cluster.requeue": requeued.append,
+        "RETRY_SECONDS": (0, 0),
+    }.items():
+        monkeypatch.setattr(f"cl_sweep.sweep.job.{name}", value)
+    for _ in progress:
+        with pytest.raises(SystemExit, match=str(128 + received)):
+            run_job(run)
+    assert requeued == ["7"] * requeues

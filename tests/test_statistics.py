@@ -33,9 +33,17 @@ def test_holm_worked_on_paper():
 
 @pytest.mark.parametrize(
     ("differences", "expected"),
-    [([], "cannot tell"), ([30, 30.1], "cannot tell"), ([2, 2, 2], "cannot tell"), ([-4, 5, 1], "cannot tell"),
-     ([5, 5.5, 6], "better"), ([-5, -5.5, -6], "worse"), ([-0.1, 0, 0.1], "equivalent"), ([0.3, 0.31, 0.32], "better, within the margin")],
-)  # fmt: skip
+    [
+        ([], "cannot tell"),
+        ([30, 30.1], "cannot tell"),
+        ([2, 2, 2], "cannot tell"),
+        ([-4, 5, 1], "cannot tell"),
+        ([5, 5.5, 6], "better"),
+        ([-5, -5.5, -6], "worse"),
+        ([-0.1, 0, 0.1], "equivalent"),
+        ([0.3, 0.31, 0.32], "better, within the margin"),
+    ],
+)
 def test_verdicts(differences, expected):
     test = paired_test(differences, margin=1)
     assert verdict(test.mean, test.p, test.p_equivalent) == expected

@@ -13,7 +13,7 @@ from helpers import LEARNS, ROOT, Study, needs, refusal, write
 from cl_sweep.cli import main
 
 HEADER = "stream,method,order,seed,after_task,task,score\n"
-AWKWARD = ["a_b & <c> 50%", "=1+1", "[x] $y^2$ #1 ~\\z {} |*`", "'=quoted", '_é -- "q"']
+AWKWARD = ["a_b & <c> 50%", "=1+1", "β≤1 $x$", "[x] $y^2$ #1 ~\\z {} |*`", "'=quoted", '_é -- "q"']
 
 
 def scores(method, order=1, seed=42, rows=((60,), (80, 70), (50, 65, 90)), stream="s"):
@@ -72,14 +72,14 @@ def forge(real, tmp_path):
 
 def test_the_worked_example_and_one_order_shows_no_spread(tables):
     output = tables.csv(HEADER + scores("m"))
-    assert "s m 68.33 -7.50 73.33 – 1" in output and "± 0.00" not in output
+    assert "s m 68.33 -7.50 73.33 – 1 1" in output and "± 0.00" not in output
     # Forgetting: (80 - 50 + 70 - 65) / 2. Average: (60 + 75 + 68.33) / 3.
     assert "s m 73.33 17.50 67.78 – 1" in output
 
 
 def test_a_cell_is_the_sample_deviation_over_orders_after_averaging_seeds(tables):
     runs = [with_op("m", 69, 1, 1), with_op("m", 71, 1, 2), with_op("m", 72, 2), with_op("m", 74, 3)]
-    assert "s m 72.00 ± 2.00 -18.00 ± 2.00 81.00 – 4" in tables.csv(HEADER + "".join(runs))
+    assert "s m 72.00 ± 2.00 -18.00 ± 2.00 81.00 – 3 4" in tables.csv(HEADER + "".join(runs))
     assert tables.frame("table1")[["op", "op_std", "orders", "runs"]].to_numpy().tolist() == [[72, 2, 3, 4]]
     assert "| s | m | 72.00 ± 2.00 |" in (tables.out / "table1.md").read_text()
     assert r"s & m & 72.00 $\pm$ 2.00 & $-$18.00" in (tables.out / "table1.tex").read_text()
@@ -160,16 +160,21 @@ def test_predictions_are_scored_again(tables, real, tmp_path):
     tables(run, "--rescore")
     assert tables.frame("table1")["op"][0] == pytest.approx(real.finished()[0].result["op"])
     for path in run.glob("predictions/after-03/*"):
-        path.write_text(json.dumps({"output": "a b", "references": ["a"]}))
+        path.write_text((json.dumps({"output": "a b", "references": ["a"]}) + "\n") * 12)
     assert "scored again by rouge_l" in tables(run, "--metric", "rouge_l")
     assert tables.frame("table1")["op"][0] == pytest.approx(200 / 3)
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"identity.model.fingerprint": "0" * 64}, {"identity.train.lr": 1}, {"identity.eval.split": "test"},
-     {"provenance.precision": "bf16"}, {"identity.protocol_version": 0}],
-)  # fmt: skip
+    [
+        {"identity.model.fingerprint": "0" * 64},
+        {"identity.train.lr": 1},
+        {"identity.eval.split": "test"},
+        {"provenance.precision": "bf16"},
+        {"identity.protocol_version": 0},
+    ],
+)
 def test_other_settings_are_never_averaged_together(tables, forge, change):
     forge("a")
     forge("b", order=2, **change)
@@ -210,9 +215,48 @@ def test_damaged_failed_and_duplicate_runs_are_named_and_stop_nothing(tables, fo
     write(forge.root / "failed-0123456789ab" / "state.json", '{"state": "failed", "detail": "The loss is not finite."}')
     lines = tables(forge.root, forge.root / "good").splitlines()
     assert list(tables.frame("table1")["runs"]) == [1]
-    for name, words in [("/twin", "Duplicate"), ("/cut/", "damaged"), ("/list/", "damaged"), ("/newer/", "Upgrade"), ("/ragged", "damaged"),
-                        ("/holes", "no score"), ("/text/", "damaged"), ("failed-0123", "not finite")]:  # fmt: skip
+    for name, words in [
+        ("/twin", "Duplicate"),
+        ("/cut/", "damaged"),
+        ("/list/", "damaged"),
+        ("/newer/", "Upgrade"),
+        ("/ragged", "damaged"),
+        ("/holes", "no score"),
+        ("/text/", "damaged"),
+        ("failed-0123", "not finite"),
+    ]:
         assert sum(name in line and words in line for line in lines) == 1
+
+
+def test_a_score_that_the_commonest_label_would_get_is_not_learned(tables, forge):
+    facts = {
+        f"data.{task}.{key}": value
+        for task in ("animal", "place", "mood")
+        for key, value in (("majority", 62), ("scored", 400))
+    }
+    forge("a", scores=[[66, None, None], [0, 68, None], [0, 0, 90]], **facts)
+    assert "BWT flatters: animal." in tables(forge.root)
+
+
+def test_a_renamed_stream_stays_one_stream(tables, forge):
+    forge("a", stream="before")
+    forge("b", "gate", stream="after")
+    assert "Joined: after" in tables(forge.root)
+    assert list(tables.frame("comparisons")["pairs"]) == [1]
+
+
+def test_score_files_are_merged_only_on_request_and_never_across_models(tables, tmp_path):
+    paths = [write(tmp_path / f"{seed}.csv", HEADER + scores("m", seed=seed)) for seed in (1, 2)]
+    assert tables(*paths).count("Table 1") == 2
+    assert tables(*paths, "--merge").count("Table 1") == 1
+    rows = [f"{model},{row}" for model in "xy" for row in scores("m", seed=model).splitlines(keepends=True)]
+    assert "== scores.csv, y ==" in tables.csv(f"Model,{HEADER}{''.join(rows)}")
+
+
+def test_doubtful_scores_and_names_are_pointed_out(tables):
+    square = scores("Метод", rows=((60, 5), (50, 70)))
+    output = tables.csv(HEADER + square + scores("fractions", order=2, rows=((0.6,), (0.5, 0.7))))
+    assert all(words in output for words in ("not as fractions", "alphabetical order", "the same sequence", "XeLaTeX"))
 
 
 def test_published_figures_come_on_request_and_are_labelled(tables):
@@ -311,9 +355,15 @@ def test_no_file_of_the_user_is_overwritten(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["nowhere"], "does not exist"), (["."], "no finished run"), (["s.csv", "--baseline", "x"], "Choose from '007'"),
-     (["s.csv", "--margin", "0"], "above 0"), (["s.csv", "--rescore"], "no predictions"), (["seed=1"], "folders and CSV")],
-)  # fmt: skip
+    [
+        (["nowhere"], "does not exist"),
+        (["."], "no finished run"),
+        (["s.csv", "--baseline", "x"], "Choose from '007'"),
+        (["s.csv", "--margin", "0"], "above 0"),
+        (["s.csv", "--rescore"], "no predictions"),
+        (["seed=1"], "folders and CSV"),
+    ],
+)
 def test_bad_arguments(tmp_path, capsys, monkeypatch, arguments, words):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "s.csv", CLEAN)

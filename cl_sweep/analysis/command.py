@@ -10,13 +10,14 @@ from cl_sweep.analysis.comparisons import UNITS, Question, against_baseline, aga
 from cl_sweep.analysis.folders import read_folders
 from cl_sweep.analysis.groups import Group, make_groups
 from cl_sweep.analysis.output import write_files
-from cl_sweep.analysis.render import as_text
+from cl_sweep.analysis.render import as_text, beyond_pdflatex
 from cl_sweep.analysis.report import Section
 from cl_sweep.analysis.run import Run
 from cl_sweep.analysis.scores_csv import read_scores
 from cl_sweep.arguments import Parser, output_folders
 from cl_sweep.config import text_encoding
 from cl_sweep.errors import UserError
+from cl_sweep.files import user_path
 from cl_sweep.metrics import SCORERS
 from cl_sweep.runs.folder import find_runs
 
@@ -56,7 +57,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("paths", nargs="*", metavar="FOLDER_OR_CSV", help="default: outputs")
     add(
         "--out",
-        type=lambda text: Path(text).expanduser(),
+        type=user_path,
         metavar="DIR",
         help="default: `tables` in or beside the first input",
     )
@@ -75,6 +76,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     add("--rescore", action="store_true", help="score the stored predictions again; run folders are not changed")
     add("--metric", choices=list(SCORERS), help="score every task's stored predictions by this metric")
+    add("--merge", action="store_true", help="put the CSV files in one set of tables; they must share one setting")
     add("--encoding", type=text_encoding, default="utf-8-sig", help="of CSV files (default: UTF-8)")
     options = parser.parse_intermixed_args(arguments)
     if not 0 < options.margin < math.inf:
@@ -90,7 +92,7 @@ def _read(paths: Sequence[Path], options: argparse.Namespace) -> tuple[list[Run]
     for path in dict.fromkeys(path for path in paths if not path.is_dir()):
         if options.rescore:
             raise UserError(f"{path} holds no predictions to score again. Name run folders, or leave that option out.")
-        more_runs, more_problems = read_scores(path, options.encoding)
+        more_runs, more_problems = read_scores(path, options.encoding, options.merge)
         runs, problems = runs + more_runs, problems + more_problems
     return runs, problems
 
@@ -107,6 +109,8 @@ def _section(group: Group, options: argparse.Namespace) -> Section:
         summaries.costs(summary),
     )
     section = Section(group, [table for table in found if table], pictures=[])
+    if unusual := beyond_pdflatex(section.tables):
+        group.problems.append(f"Warning: for {unusual}, the LaTeX files need XeLaTeX or LuaLaTeX and a fitting font.")
     if options.report:
         from cl_sweep.analysis.figures import draw_figures
 

@@ -101,13 +101,13 @@ def _table(name: str, title: str, group: Group, contests: Sequence[Contest], que
         "Replayed tokens",
     ]
     notes = [
-        f"Paired by order and seed. {UNITS[question.unit]} With fewer than {MIN_PAIRS} units, or no spread between them, there is no test.",
-        f"Both p values are Holm-corrected over this table; the intervals are not. Equivalence is within ±{question.margin:g} points.",
+        f"Paired by order and seed. {UNITS[question.unit]} "
+        f"With fewer than {MIN_PAIRS} units, or no spread between them, there is no test.",
+        "Both p values are Holm-corrected over this table; the intervals are not. "
+        f"The margin of equivalence is ±{question.margin:g}.",
     ]
     if any(row[-1].endswith("!") for row in rows):
-        notes.append(
-            f"! The replayed tokens differ by more than {TOKEN_TOLERANCE:.0%}, so the amount of replay may explain a difference."
-        )
+        notes.append(f"! Replayed tokens differ by over {TOKEN_TOLERANCE:.0%}: the amount may explain a difference.")
     return Table(name, title, header, rows, 3, values.rename(columns={"mean": "difference"}), notes)
 
 

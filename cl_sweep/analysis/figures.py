@@ -29,6 +29,7 @@ STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
 }
+GATE_VALUES = ["alpha", "lambda_kl", "lambda_perf"]
 MARKERS = "osD^vP*X"
 MAX_PANELS = 12
 MAX_NAMED_TASKS = 20
@@ -66,9 +67,9 @@ def _figures(runs: Sequence[Run], summary: pd.DataFrame, problems: list[str]) ->
     traces = [(run, steps) for run in shown if (steps := _read_steps(run, problems)) is not None]
     if clocks := [(run, steps) for run, steps in traces if "tau" in steps]:
         yield "clock", "tau, the next threshold (dashed) and the replays (triangles).", _clocks(clocks)
-    if gates := [(run, steps) for run, steps in traces if "alpha" in steps]:
+    if gates := [(run, steps) for run, steps in traces if set(GATE_VALUES) <= set(steps.columns)]:
         yield "gate", "the gate's alpha and lambdas at each probe step.", _gates(gates)
-    if any("cue" in run.schedule for run in firsts):
+    if any(run.has_fixed_cue for run in firsts):
         yield "lambda", "OP by cue and λ, with the standard deviation over orders.", _lambda_grid(firsts, summary)
     if summary["replay_tokens"].notna().any():
         yield "cost", "OP against replayed tokens, with the standard deviation over orders.", _cost(summary)
@@ -176,7 +177,7 @@ def _clocks(traces: Sequence[tuple[Run, pd.DataFrame]]) -> Figure:
 def _gates(traces: Sequence[tuple[Run, pd.DataFrame]]) -> Figure:
     figure, axes = _panels([run for run, _ in traces], 1, 9, 2.4)
     for (_, steps), panel in zip(traces, axes, strict=True):
-        values = steps[["alpha", "lambda_kl", "lambda_perf"]].dropna()
+        values = steps[GATE_VALUES].dropna()
         lines = panel.plot(values.index, values, marker=".", ms=3)
         panel.legend(lines, ["α", "λ of KL", "λ of Perf"], loc="center left", bbox_to_anchor=(1, 0.5))
         panel.set_ylim(0, 1.2 * values.to_numpy().max())
@@ -186,8 +187,9 @@ def _gates(traces: Sequence[tuple[Run, pd.DataFrame]]) -> Figure:
 
 def _lambda_grid(firsts: Sequence[Run], summary: pd.DataFrame) -> Figure:
     figure = Figure((6.5, 3.2))
-    panel, handles, rows = figure.subplots(), {}, summary.set_index("method")
-    fixed = [run for run in firsts if "cue" in run.schedule]
+    panel, rows = figure.subplots(), summary.set_index("method")
+    handles: dict[str, Any] = {}
+    fixed = [run for run in firsts if run.has_fixed_cue]
     lambdas = sorted({run.schedule["lambda"] for run in fixed})
     # By the label without its λ, so that variants of a cue get lines of their own.
     series = bunch(fixed, lambda run: run.label.replace(f" λ={run.schedule['lambda']:.12g}", ""))
@@ -198,7 +200,7 @@ def _lambda_grid(firsts: Sequence[Run], summary: pd.DataFrame) -> Figure:
     for run in firsts:
         if run.method in ("baseline", "gate"):
             style = "--" if run.method == "baseline" else ":"
-            handles[run.label] = panel.axhline(rows["op"][run.label], ls=style, color="0.3", lw=1)  # type: ignore[assignment]
+            handles[run.label] = panel.axhline(rows["op"][run.label], ls=style, color="0.3", lw=1)
     panel.set_xticks(range(len(lambdas)), [f"{value:g}" for value in lambdas])
     panel.set(xlabel="λ", ylabel="OP", xlim=(-0.5, len(lambdas) - 0.5))
     figure.legend(list(handles.values()), list(handles), loc="outside right center")
@@ -208,7 +210,7 @@ def _lambda_grid(firsts: Sequence[Run], summary: pd.DataFrame) -> Figure:
 def _cost(summary: pd.DataFrame) -> Figure:
     figure = Figure((8, 3.4))
     panel = figure.subplots()
-    handles = [
+    handles: list[Any] = [
         panel.errorbar(row["replay_tokens"] / 1000, row["op"], row["op_std"], fmt=MARKERS[at % 8], capsize=3, lw=0.8)
         for at, row in enumerate(summary.to_dict("records"))
     ]

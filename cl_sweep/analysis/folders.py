@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from cl_sweep.analysis.run import Run
+from cl_sweep.analysis.run import Run, chance_level
 from cl_sweep.errors import UserError, first_line
 from cl_sweep.metrics import SCORERS
 from cl_sweep.runs.folder import RunFolder
@@ -55,7 +55,7 @@ def read_folders(folders: Sequence[RunFolder], rescore: bool, metric: str | None
             stored = StoredResult.model_validate(folder.read_result())
             run = _as_run(stored, folder)
             if rescore:
-                _rescore(run, folder, {task: metric or stored.data[task]["metric"] for task in run.tasks})
+                _rescore(run, folder, stored.data, metric)
                 run.setting_name += f", scored again{f' by {metric}' if metric else ''}"
             run.measures()
         except UserError as error:
@@ -94,10 +94,14 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
         stages=stored.stages,
         scores=stored.scores,
         setting=setting,
-        setting_name=f"{stored.model}, recipe {stored.recipe}, {setting['eval']['split']} split, {precision}",
+        setting_name=f"{stored.model}, recipe {stored.recipe}, {_scored_on(identity)}, {precision}",
         method_settings=dict(identity["method"]),
         checksums={task["name"]: task["checksums"] for task in identity["tasks"]},
-        label_counts={task: len(facts["labels"]) for task, facts in stored.data.items()},
+        chance={
+            task: chance_level(facts["majority"], facts["scored"])
+            for task, facts in stored.data.items()
+            if len(facts["labels"]) > 1
+        },
         invalid_labels=stored.invalid_labels,
         costs={"passes": stored.replay_passes, **costs},
         schedule=stored.schedule,
@@ -105,7 +109,16 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
     )
 
 
-def _rescore(run: Run, folder: RunFolder, metrics: dict[str, str]) -> None:
+def _scored_on(identity: dict[str, Any]) -> str:
+    """A user's task may lack the file that eval.split names."""
+    splits = {
+        next((f"{s} split" for s in ("dev", "test") if s in task["checksums"]), "rows set aside from train")
+        for task in identity["tasks"]
+    }
+    return " and ".join(sorted(splits))
+
+
+def _rescore(run: Run, folder: RunFolder, data: dict[str, dict[str, Any]], metric: str | None) -> None:
     for stage, row in enumerate(run.scores):
         for column, task in enumerate(run.tasks):
             if row[column] is not None:
@@ -114,4 +127,9 @@ def _rescore(run: Run, folder: RunFolder, metrics: dict[str, str]) -> None:
                     predictions = [json.loads(line) for line in path.read_bytes().splitlines()]
                 except (OSError, ValueError) as error:
                     raise UserError(f"{path} cannot be scored again: it is missing or damaged.") from error
-                row[column] = fmean(SCORERS[metrics[task]](item["output"], item["references"]) for item in predictions)
+                if len(predictions) != data[task]["scored"]:
+                    raise UserError(f"{path} cannot be scored again: it should have {data[task]['scored']} rows.")
+                # As in a stream's settings, rouge_l reads any script in a user's own task.
+                is_own = "reading" in run.checksums[task]
+                name = "rouge_l_unicode" if metric == "rouge_l" and is_own else metric or data[task]["metric"]
+                row[column] = fmean(SCORERS[name](item["output"], item["references"]) for item in predictions)

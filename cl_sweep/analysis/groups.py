@@ -45,7 +45,7 @@ def make_groups(runs: Sequence[Run]) -> list[Group]:
 
 
 def _group(name: str, runs: list[Run]) -> Group:
-    problems = _separate_streams(runs)
+    problems = _join_renamed_streams(runs) + _separate_streams(runs)
     methods = list(bunch(runs, lambda run: json.dumps(run.method_settings or run.label, sort_keys=True)).values())
     labels = _distinct_names([(members[0].label, members[0].method_settings) for members in methods])
     for label, members in zip(labels, methods, strict=True):
@@ -68,6 +68,21 @@ def _group(name: str, runs: list[Run]) -> Group:
     return Group(
         name, kept, frame.astype({key: float for key in frame.columns if key not in keys}), problems + _missing(kept)
     )
+
+
+def _join_renamed_streams(runs: Sequence[Run]) -> list[str]:
+    """A stream is named after its folder, and a folder may be renamed in the middle of a study."""
+    first_names: dict[str, str] = {}
+    renamed: dict[str, str] = {}
+    for run in runs:
+        first = first_names.setdefault(json.dumps([run.order, run.checksums]), run.stream)
+        if run.checksums and first != run.stream and first not in renamed:
+            renamed[run.stream] = first
+    for run in runs:
+        run.stream = renamed.get(run.stream, run.stream)
+    return [
+        f"Joined: {name} has the data and order of {first}, and is shown as that." for name, first in renamed.items()
+    ]
 
 
 def _separate_streams(runs: Sequence[Run]) -> list[str]:
@@ -106,7 +121,7 @@ def _distinct_names(named: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
 
 
 def _flattened(settings: dict[str, Any], path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
-    flat = {}
+    flat: dict[tuple[str, ...], Any] = {}
     for key, value in settings.items():
         flat |= _flattened(value, (*path, key)) if isinstance(value, dict) else {(*path, key): value}
     return flat
@@ -120,7 +135,7 @@ def _table_order(run: Run) -> tuple[Any, ...]:
     def place(name: str, known: Sequence[str]) -> int:
         return known.index(name) if name in known else len(known)
 
-    method = "fixed" if "cue" in run.schedule else run.method
+    method = "fixed" if run.has_fixed_cue else run.method
     cue = (run.schedule.get("cue", ""), run.schedule.get("lambda", 0))
     numbers = (run.order.zfill(20), run.seed.zfill(20))
     return place(run.stream, STREAM_ORDER), run.stream, place(method, METHOD_ORDER), cue, run.label, numbers
@@ -128,8 +143,11 @@ def _table_order(run: Run) -> tuple[Any, ...]:
 
 def _missing(runs: Sequence[Run]) -> list[str]:
     """An order and seed that one method of a stream has, and another lacks."""
-    problems = []
+    problems, labels = [], dict.fromkeys(run.label for run in runs)
     for stream, members in bunch(runs, lambda run: run.stream).items():
+        here = {run.label for run in members}
+        if absent := [label for label in labels if label not in here]:
+            problems.append(f"Missing: {stream} has no run of {'; '.join(absent)}.")
         everywhere = dict.fromkeys((run.order, run.seed) for run in members)
         for label, present in bunch(members, lambda run: run.label).items():
             has = {(run.order, run.seed) for run in present}

@@ -11,6 +11,7 @@ from cl_sweep.console import aligned
 NOTE_WIDTH = 110
 # A spreadsheet would run such a cell as a formula. Apostrophes in front count too, so that guarding can be undone.
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
+GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`"},  # \\[, \\* and !` mean something else
@@ -25,8 +26,11 @@ LATEX = {
     "–": "--",
     "±": r"$\pm$",
     "†": r"$\dagger$",
-    "λ": r"$\lambda$",
-    "α": r"$\alpha$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "→": r"$\rightarrow$",
+    "Δ": r"$\Delta$",
+    **{letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθκλμνξπρστφχψω", GREEK.split(), strict=True)},
 }
 
 
@@ -74,12 +78,18 @@ def latex_document(tables: list[Table], setting: str) -> str:
     preamble = [
         r"\documentclass{article}",
         r"\usepackage{iftex}",
-        r"\ifPDFTeX\usepackage[T1]{fontenc}\fi",
+        r"\ifPDFTeX\usepackage[T1]{fontenc}\else\usepackage{fontspec}\fi",
         r"\usepackage[margin=2cm]{geometry}",
         r"\usepackage{booktabs,graphicx}",
         r"\begin{document}",
     ]
     return "\n".join([*preamble, *(as_latex(table, setting) for table in tables), r"\end{document}"]) + "\n"
+
+
+def beyond_pdflatex(tables: list[Table]) -> str:
+    """A few of the tables' characters that are neither Latin nor translated here."""
+    text = "".join(cell for table in tables for row in (*table.rows, table.notes) for cell in row)
+    return " ".join(sorted({character for character in text if character > "\u017f"} - {*LATEX, *"‘’“”—…"})[:5])  # noqa: RUF001
 
 
 def as_csv(values: pd.DataFrame) -> str:

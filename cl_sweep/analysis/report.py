@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from cl_sweep.analysis.figures import Picture
 
 STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 72em; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff }
+body { max-width: 72em; margin: 2em auto; padding: 0 1em }
 h2 { margin-top: 2em; border-bottom: 2px solid #1c1c1c }
 h3 { margin: 2em 0 .4em }
 .scroll { overflow-x: auto }

@@ -1,5 +1,6 @@
 """One finished run as the analysis sees it, whether it came from a run folder or from a CSV file."""
 
+import math
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -11,6 +12,11 @@ Matrix = list[list[float | None]]
 
 # Where there is no label set to give a chance level.
 LEARNED_FLOOR = 5.0
+
+
+def chance_level(majority: float, examples: int) -> float:
+    """What always giving the commonest label scores, plus two standard errors; a perfect score is never chance."""
+    return min(majority + 2 * math.sqrt(majority * (100 - majority) / examples), 99.99)
 
 
 @dataclass
@@ -28,11 +34,15 @@ class Run:
     setting_name: str
     method_settings: dict[str, Any] = field(default_factory=dict)
     checksums: dict[str, Any] = field(default_factory=dict)
-    label_counts: dict[str, int] = field(default_factory=dict)
+    chance: dict[str, float] = field(default_factory=dict)
     invalid_labels: Matrix | None = None
     costs: dict[str, float] = field(default_factory=dict)
     schedule: dict[str, Any] = field(default_factory=dict)
     folder: RunFolder | None = None
+
+    @property
+    def has_fixed_cue(self) -> bool:
+        return {"cue", "lambda"} <= self.schedule.keys()
 
     def measures(self) -> dict[str, float | None]:
         """None where a measure is undefined, or needs scores that were not taken."""
@@ -59,5 +69,4 @@ class Run:
 
     def never_learned(self) -> list[str]:
         """The tasks that were at chance level, or near 0, even just after training on them."""
-        chance = {task: 100 / count for task, count in self.label_counts.items() if count > 1}
-        return [task for task, score in self.just_learned().items() if score <= chance.get(task, LEARNED_FLOOR)]
+        return [task for task, score in self.just_learned().items() if score <= self.chance.get(task, LEARNED_FLOOR)]

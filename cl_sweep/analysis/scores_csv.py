@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from cl_sweep.analysis.groups import bunch
 from cl_sweep.analysis.render import as_csv, unguarded
 from cl_sweep.analysis.run import Run
 from cl_sweep.delimited import column_index, open_text, read_rows
@@ -17,7 +18,9 @@ COLUMNS = ("stream", "method", "order", "seed", "after_task", "task", "score")
 NOT_SCORED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–")
 FIXED_CUE = re.compile(r"(\w+) (?:λ|lambda)=(\d+(?:\.\d+)?)")
 
-RunKey = tuple[str, ...]  # stream, method, order, seed
+SETTING_COLUMNS = ("model", "recipe", "split", "precision")
+
+RunKey = tuple[str, ...]  # stream, method, order, seed, and the values of any setting columns
 Cells = dict[tuple[str, str], float | None]  # by after_task and task
 
 
@@ -32,16 +35,31 @@ def scores_as_csv(runs: Sequence[Run]) -> str:
     return as_csv(pd.DataFrame(rows, columns=list(COLUMNS)))
 
 
-def read_scores(path: Path, encoding: str) -> tuple[list[Run], list[str]]:
+def read_scores(path: Path, encoding: str, merge: bool) -> tuple[list[Run], list[str]]:
+    """A file need not say which model it is from, so it gets tables of its own unless `merge`."""
     found = _read_cells(path, encoding)
     if not found:
         raise UserError(f"{path} has a header and no scores.")
     runs, problems = [], []
     for key, cells in found.items():
         try:
-            runs.append(_as_run(path, key, cells))
+            runs.append(_as_run(path, key, cells, merge))
         except ValueError as error:
             problems.append(f"Left out: {_name(path, key)}: {error}.")
+            continue
+        name, stages = runs[-1].source, runs[-1].stages
+        if 0 < max(score or 0 for score in cells.values()) <= 1:
+            problems.append(f"Warning: no score of {name} is above 1. They are read as points, not as fractions.")
+        # In a full square of scores, only the order of the rows tells the order of training.
+        if len(stages) > 1 and cells.get((stages[0], stages[-1])) is not None and stages == sorted(stages):
+            problems.append(f"Warning: the stages of {name} are in alphabetical order. Were its rows sorted?")
+
+    for (stream, *stages), alike in bunch(runs, lambda run: (run.stream, *run.stages)).items():
+        if len(stages) > 1 and len(orders := dict.fromkeys(run.order for run in alike)) > 1:
+            problems.append(
+                f"Warning: in {path}, orders {', '.join(orders)} of {stream} list their tasks in the same sequence. "
+                "If its rows were sorted, OP and BWT are wrong."
+            )
 
     # A run that stopped early looks like a whole run of a shorter stream.
     task_sets = {(run.stream, frozenset(run.tasks)) for run in runs}
@@ -53,16 +71,13 @@ def read_scores(path: Path, encoding: str) -> tuple[list[Run], list[str]]:
             )
         else:
             whole.append(run)
-    if 0 < max((score or 0 for cells in found.values() for score in cells.values()), default=0) <= 1:
-        problems.append(
-            f"Warning: no score in {path} is above 1. They are read as points out of 100, not as fractions."
-        )
     return whole, problems
 
 
 def _read_cells(path: Path, encoding: str) -> dict[RunKey, Cells]:
     found: dict[RunKey, Cells] = defaultdict(dict)
-    wanted, places = f"A scores file has the columns {', '.join(COLUMNS)}.", []
+    wanted = f"A scores file has the columns {', '.join(COLUMNS)}."
+    places: list[int] = []
     with open_text(path, encoding, "--encoding ") as file:
         for line, header, row in read_rows(file, path, lambda header: set(COLUMNS) <= set(header), wanted):
             places = places or [column_index(header, name, path) for name in COLUMNS]
@@ -73,6 +88,7 @@ def _read_cells(path: Path, encoding: str) -> dict[RunKey, Cells]:
             stream, method, order, seed, stage, task = map(unguarded, names)
             # A spreadsheet or pandas may have turned 42 into 42.0.
             key = (stream, method, *(re.sub(r"^(\d+)[.,]0+$", r"\1", number) for number in (order, seed)))
+            key += tuple(cell.strip() for name, cell in zip(header, row, strict=False) if name in SETTING_COLUMNS)
             score = _score(text, where)
             if found[key].setdefault((stage, task), score) != score:
                 raise UserError(f"{where}: a second, different score for {task} after {stage} in this run. Keep one.")
@@ -92,7 +108,7 @@ def _score(text: str, where: str) -> float | None:
     return score
 
 
-def _as_run(path: Path, key: RunKey, cells: Cells) -> Run:
+def _as_run(path: Path, key: RunKey, cells: Cells, merge: bool) -> Run:
     stages, scored = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     is_joint = len(stages) == 1 and stages[0] not in scored
     tasks = scored if is_joint else stages
@@ -108,7 +124,7 @@ def _as_run(path: Path, key: RunKey, cells: Cells) -> Run:
         for stage in {min(at, len(stages) - 1), len(stages) - 1}:
             if scores[stage][at] is None:
                 raise ValueError(f"{task} has no score after {stages[stage]}")
-    stream, method, order, seed = key
+    stream, method, order, seed, *setting = key
     cue = FIXED_CUE.fullmatch(method)
     return Run(
         source=_name(path, key),
@@ -120,8 +136,8 @@ def _as_run(path: Path, key: RunKey, cells: Cells) -> Run:
         tasks=tasks,
         stages=stages,
         scores=scores,
-        setting={"source": "csv"},
-        setting_name="scores from CSV",
+        setting={"file": None if merge else str(path), "columns": setting},
+        setting_name=", ".join(filter(None, ["merged CSV files" if merge else path.name, *setting])),
         schedule={"cue": cue[1].lower(), "lambda": float(cue[2])} if cue else {},
     )
 

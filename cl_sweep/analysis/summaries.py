@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from cl_sweep.analysis.groups import Group
+from cl_sweep.analysis.groups import Group, bunch
+from cl_sweep.analysis.run import Run
 from cl_sweep.analysis.table import NO_VALUE, Table, count, number, with_spread
 
 ROW_KEYS = ["stream", "label"]
@@ -39,9 +40,7 @@ def table1(group: Group, summary: pd.DataFrame, published: bool) -> Table:
     notes = [SPREAD_NOTE, "Learned is the mean score of a task just after training on it. Passes are for one run."]
     if published:
         values = _with_published(values)
-        notes.append(
-            "Published rows are other people's figures for Qwen3-0.6B under their protocol; they were not measured here."
-        )
+        notes.append("Published rows are other people's figures for Qwen3-0.6B, and were not measured here.")
 
     never = {
         key: dict.fromkeys(task for run in runs for task in run.never_learned()) for key, runs in group.rows().items()
@@ -58,26 +57,28 @@ def table1(group: Group, summary: pd.DataFrame, published: bool) -> Table:
                 *_scores(row),
                 number(row["learned"]) + mark,
                 count(row["passes"]),
+                count(row["orders"]),
                 count(row["runs"]),
             ]
         )
+    if uneven := [stream for stream, runs in bunch(group.runs, lambda run: run.stream).items() if _is_uneven(runs)]:
+        notes.append(f"On {', '.join(uneven)}, the methods do not all have the same orders and seeds.")
     for stream in dict.fromkeys(stream for (stream, _), tasks in never.items() if tasks):
         tasks = dict.fromkeys(task for (other, _), found in never.items() if other == stream for task in found)
         notes.append(
             f"{NEVER_LEARNED} In some runs on {stream}, these tasks were at chance level or near 0 even just after "
             f"training, so BWT flatters: {', '.join(tasks)}."
         )
-    header = ["Stream", "Method", "OP", "BWT", "Learned", "Passes", "Runs"]
+    header = ["Stream", "Method", "OP", "BWT", "Learned", "Passes", "Orders", "Runs"]
     return Table("table1", "Table 1: overall performance and backward transfer", header, rows, 2, values, notes)
 
 
 def lambda_grid(group: Group, summary: pd.DataFrame) -> Table | None:
     firsts = [runs[0] for runs in group.rows().values()]
-    values = summary.assign(cue=[run.schedule.get("cue") for run in firsts])
-    values["lambda"] = [run.schedule.get("lambda") for run in firsts]
-    if not any("cue" in run.schedule or run.method == "gate" for run in firsts):
+    values = summary.join(pd.DataFrame([run.schedule for run in firsts]).reindex(columns=["cue", "lambda"]))
+    if not any(run.has_fixed_cue or run.method == "gate" for run in firsts):
         return None
-    values = values[["cue" in run.schedule or run.method in ("baseline", "gate") for run in firsts]]
+    values = values[[run.has_fixed_cue or run.method in ("baseline", "gate") for run in firsts]]
     moved = [column for column in values.columns if column.startswith("moved_")]
     values = values[
         ["stream", "method", "cue", "lambda", "op", "op_std", "bwt", "bwt_std", "passes", "alpha", *moved, "runs"]
@@ -132,6 +133,10 @@ def _plain(
         for row in values.to_dict("records")
     ]
     return Table(name, title, ["Stream", "Method", *measures.values(), "Runs"], rows, 2, values, notes)
+
+
+def _is_uneven(runs: list[Run]) -> bool:
+    return len(runs) < len({run.label for run in runs}) * len({(run.order, run.seed) for run in runs})
 
 
 def _scores(row: dict[Any, Any]) -> list[str]:

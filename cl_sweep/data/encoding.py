@@ -120,8 +120,8 @@ class Encoder:
         if self.context is not None and len(item.prompt) + reply > self.context:
             way_out = "Shorten the answer" if reply == len(item.answer) else "Lower eval.max_new_tokens"
             raise UserError(
-                f"{where}: a prompt of {len(item.prompt)} tokens and an answer of {reply} exceed the model's context of "
-                f"{self.context}. {way_out}, or lower data.max_input_tokens."
+                f"{where}: a prompt of {len(item.prompt)} tokens and an answer of {reply} exceed the model's "
+                f"context of {self.context}. {way_out}, or lower data.max_input_tokens."
             )
 
     def _answers(self, texts: Sequence[str]) -> list[list[int]]:

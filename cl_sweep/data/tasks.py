@@ -61,7 +61,8 @@ def select_rows(
     available = train_rows - selection.holdout
     if available < 1:
         raise UserError(
-            f"data.holdout={selection.holdout} leaves {task.name} nothing to train on: it has {train_rows} rows. Lower it."
+            f"data.holdout={selection.holdout} leaves {task.name} nothing to train on: it has {train_rows} rows. "
+            "Lower it."
         )
     scored_choice = set(shuffled(range(scored_rows), "scored rows", task.name)[: selection.eval_limit])
     chosen = tuple(example for row, example in enumerate(scored) if row in scored_choice)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cl_sweep.config import ModelSettings
 from cl_sweep.errors import UserError, first_line
-from cl_sweep.files import write_atomically
+from cl_sweep.files import user_path, write_atomically
 from cl_sweep.model.tiny import TINY_PATH, tiny_folder
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def find_model(model: ModelSettings, cache: Path) -> ModelFiles | None:
     """The model if it is on this machine, or None if it has yet to be downloaded. No network is used."""
     if model.path == TINY_PATH:
         return _identify(tiny_folder(cache), model, cache, revision=None)
-    folder = Path(model.path).expanduser()
+    folder = user_path(model.path)
     if folder.is_dir():
         return _identify(folder.resolve(), model, cache, revision=None)
     if folder.is_absolute() or model.path.startswith(".") or model.path.count("/") > 1 or folder.exists():

@@ -146,8 +146,9 @@ class Learner:
     def measure(self, batch: Sequence[Encoded], features: Sequence[Tensor], snapshot: Sequence[Tensor]) -> Measures:
         """`snapshot` holds earlier features of the batch's first few examples, or of none."""
         lengths = [len(example.answer) for example in batch]
-        logits = self.engine.logits(torch.cat([part.to(self.device) for part in (*features, *snapshot)]))
-        now, before = logits.float().log_softmax(-1).tensor_split([sum(lengths)])
+        # In fp32: rounding logits to bf16 would by itself look like drift.
+        logits = self.engine.logits(torch.cat([part.to(self.device).float() for part in (*features, *snapshot)]))
+        now, before = logits.log_softmax(-1).tensor_split([sum(lengths)])
         targets = to_device(np.concatenate([example.answer for example in batch]), self.device)
 
         def means(per_position: Tensor, count: int) -> list[float]:

@@ -51,7 +51,10 @@ class PackedEngine:
         return self.logits(hidden.index_select(0, self._tensor(wanted)))
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.model.lm_head(features)
+        head = self.model.lm_head
+        if features.dtype == head.weight.dtype:
+            return head(features)
+        return torch.nn.functional.linear(features, head.weight.to(features.dtype))
 
     def generate(self, batch: Sequence[Encoded]) -> list[list[int]]:
         layout = pack(batch, [example.prompt for example in batch])

@@ -50,7 +50,8 @@ class DriftClock(Schedule):
             self.dial = Dial()
 
     def after_step(self, step: Step, prober: Prober) -> Decision:
-        dial, trace = self.dial, {}
+        dial = self.dial
+        trace: dict[str, float] = {}
         dial.steps += 1
         since_calibration = dial.steps - self.settings.calibration_steps
         # Like a cue, speed acts after calibration only; in the day it would cancel.

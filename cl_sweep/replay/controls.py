@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import validate_call
 
-from cl_sweep.config import STRICT, ClockSettings
+from cl_sweep.config import STRICT, Count, Ladder
 from cl_sweep.replay.prober import Prober
 from cl_sweep.replay.seams import Decision, Schedule, Stage, Step
 from cl_sweep.seeds import shuffled
@@ -59,28 +59,26 @@ class LastStep(Timetable):
 
 
 class StepLadder(Timetable):
-    """The clock's ladder with a day of `calibration_steps` optimiser steps."""
+    """The clock's ladder in each task, with a `day` of so many optimiser steps."""
 
     needs_budget = False
 
     @validate_call(config=STRICT)
-    def __init__(self, clock: ClockSettings) -> None:
+    def __init__(self, day: Count, ladder: Ladder) -> None:
         super().__init__()
-        self.clock = clock
+        self.day, self.ladder = day, ladder
 
     def steps(self, stage: Stage) -> list[float]:
         if stage.budget is None:
-            days = self._days() if self.clock.ladder == "doubling" else self.clock.ladder
-            return list(
-                takewhile(lambda step: step <= stage.steps, (day * self.clock.calibration_steps for day in days))
-            )
+            days = self._days() if self.ladder == "doubling" else self.ladder
+            return list(takewhile(lambda step: step <= stage.steps, (day * self.day for day in days)))
         # As with uniform steps, the pass after the last would fall on the task's end.
         *used, unused = islice(self._days(), stage.budget + 1)
         return [day / unused * stage.steps for day in used]
 
     def _days(self) -> Iterator[float]:
         """The ladder, and beyond the end of a list, further rungs at its last gap."""
-        ladder = self.clock.ladder
+        ladder = self.ladder
         if ladder == "doubling":
             yield from (2**rung for rung in count())
         else:

@@ -1,6 +1,8 @@
 """Experience replay: a share of every batch comes from the memory."""
 
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Annotated
 
 from pydantic import Field, validate_call
@@ -18,11 +20,11 @@ class MixedBatches(BatchSource):
 
     @validate_call(config=STRICT)
     def __init__(self, share: Annotated[Positive, Field(lt=1)]) -> None:
-        self.share = share
+        self.odds = Fraction(str(share)) / (1 - Fraction(str(share)))
 
     def replayed(self, stage: Stage, step: int) -> Sequence[Encoded]:
         if not stage.memory:
             return ()
-        count = max(1, round(stage.train.batch_size * self.share / (1 - self.share)))
-        draws = range((step - 1) * count, step * count)
+        # The remainder is carried from step to step, so that any share comes out right.
+        draws = range(*(math.floor(done * stage.train.batch_size * self.odds) for done in (step - 1, step)))
         return [nth_batch(stage.memory, 1, draw, stage.seed, "mixed", stage.name)[0] for draw in draws]

@@ -1,6 +1,7 @@
 """What result.json holds."""
 
 import platform
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -37,6 +38,7 @@ def describe_tasks(tasks: list[Task], runner: Runner) -> dict[str, Any]:
             "metric": task.metric,
             "instruction": task.instruction,
             "labels": task.labels,
+            "majority": _majority(task) if task.labels else None,
             "train": len(task.train),
             "heldout": len(task.heldout),
             "scored": len(task.scored),
@@ -47,6 +49,10 @@ def describe_tasks(tasks: list[Task], runner: Runner) -> dict[str, Any]:
         }
         for task, encoded in zip(tasks, runner.tasks, strict=True)
     }
+
+
+def _majority(task: Task) -> float:
+    return 100 * max(Counter(example.references[0] for example in task.scored).values()) / len(task.scored)
 
 
 def make_result(

@@ -22,6 +22,7 @@ from pydantic import TypeAdapter, ValidationError
 from cl_sweep.config import MethodSettings, RunSettings, describe
 from cl_sweep.data.own.stream import describe_stream
 from cl_sweep.errors import UserError, did_you_mean, first_line
+from cl_sweep.files import user_path
 from cl_sweep.provenance import PACKAGE
 from cl_sweep.sweep.overrides import LITERAL_KEY, Choice
 
@@ -36,7 +37,7 @@ RUN_SETTINGS = TypeAdapter(RunSettings)
 
 class Composer:
     def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
-        self.config_dirs = [folder.expanduser().resolve() for folder in config_dirs]
+        self.config_dirs = [user_path(folder).resolve() for folder in config_dirs]
         for folder in self.config_dirs:
             if not folder.is_dir():
                 raise UserError(f"--config-dir {folder} is not a folder.")
@@ -79,7 +80,7 @@ class Composer:
         return choice.key in GROUPS
 
     def _own_stream_as_files(self, choice: Choice) -> list[Choice]:
-        """A stream's YAML file in a --config-dir reads as it does by stream.path=, unless it builds on another stream."""
+        """A stream's file in a --config-dir reads as by stream.path=, unless it builds on a built-in stream."""
         for folder in self.config_dirs if choice.key == "stream" else ():
             path = folder / "stream" / f"{choice.value}.yaml"
             if path.is_file() and not HYDRA_STREAM.search(path.read_bytes()):

@@ -16,7 +16,8 @@ class FrozenCode:
         packages = {target.partition(".")[0] for run in runs for target in run.identity["method"].get("plugins", {})}
         for folder in config_dirs if packages else ():
             # The modules beside a plug-in come too, since it may import them.
-            for path in (*folder.glob("*.py"), *(path for name in packages for path in (folder / name).rglob("*.py"))):
+            names = packages | {path.parent.name for path in folder.glob("*/__init__.py")}
+            for path in (*folder.glob("*.py"), *(path for name in names for path in (folder / name).rglob("*.py"))):
                 paths.setdefault(path.relative_to(folder), path)
         self.files = {name: path.read_bytes() for name, path in paths.items()}
         self.folder = root / digest({str(name): hashlib.sha256(data).hexdigest() for name, data in self.files.items()})

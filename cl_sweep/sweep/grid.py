@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, ListConfig
 
 from cl_sweep.config import RunSettings
 from cl_sweep.errors import UserError, did_you_mean
@@ -44,11 +44,13 @@ def expand(composer: Composer, arguments: list[str], multirun: bool) -> Grid:
     for axes, _ in grids:
         for choices in _combinations(composer, axes):
             points.append(_point(composer, choices, used))
-    for key in typed.keys() - used:
+    # An experiment's own method keys lose their point when another method is typed.
+    for key in (typed.keys() if "method" in typed else {key for axes, _ in grids for key in axes}) - used:
         methods = dict.fromkeys(point.settings.method.name for point in points)
         known = {f"method.{name}" for point in points for name in point.resolved["method"]}
         raise UserError(
-            f"Unknown key '{key}' for method={','.join(methods)}.{did_you_mean(key, known)} See all keys with --cfg job."
+            f"Unknown key '{key}' for method={','.join(methods)}.{did_you_mean(key, known)} "
+            "See all keys with --cfg job."
         )
     return Grid(points, is_sweep)
 
@@ -76,9 +78,12 @@ def _grids(composer: Composer, typed: Axes, experiment: Choice | None) -> list[t
         return [(typed, False)]
     typed = typed | {"experiment": [experiment]}
     lines = composer.compose([experiment])[0].sweep
-    if isinstance(lines, str) or not all(isinstance(line, str) for line in lines):
+    if not isinstance(lines, ListConfig) or not all(isinstance(line, str) for line in lines):
         raise UserError(f"`sweep` of {experiment} should be a list of lines such as '- method=none,gate order=all'.")
-    return [(parse_axes(shlex.split(line)) | typed, True) for line in lines] or [(typed, False)]
+    try:
+        return [(parse_axes(shlex.split(line)) | typed, True) for line in lines] or [(typed, False)]
+    except ValueError as error:
+        raise UserError(f"A line of `sweep` in {experiment} has a quote that is not closed.") from error
 
 
 def _combinations(composer: Composer, axes: Axes) -> Iterator[tuple[Choice, ...]]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import time
 
 from cl_sweep.console import log_to_console
 from cl_sweep.run.execute import Outcome, execute
@@ -11,6 +12,8 @@ from cl_sweep.runs.planned import PlannedRun
 from cl_sweep.sweep import cluster
 
 log = logging.getLogger(__name__)
+
+RETRY_SECONDS = (0, 3, 10, 20)
 
 
 def run_job(run: PlannedRun) -> None:
@@ -21,10 +24,14 @@ def run_job(run: PlannedRun) -> None:
         log.info("%s", run.name)
         outcome = execute(run, stop, in_job=True)
         if outcome.state == "interrupted":
-            try:
-                _requeue_if_due(run, outcome, stop)
-            except cluster.ClusterError as error:
-                log.error("%s Submit the sweep again to go on.", error)
+            # The controller is busiest just when many jobs reach their limit together.
+            for pause in RETRY_SECONDS:
+                time.sleep(pause)
+                try:
+                    _requeue_if_due(run, outcome, stop)
+                    break
+                except cluster.ClusterError as error:
+                    log.warning("%s", error)
             raise SystemExit(stop.exit_code)
     if outcome.state == "failed":
         raise SystemExit(1)

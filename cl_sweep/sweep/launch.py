@@ -74,7 +74,7 @@ def _run_here(runs: Sequence[PlannedRun], is_sweep: bool) -> int:
         raise UserError(
             f"{runs[-1].name} is already {found[-1].state}: {found[-1].detail}.\nLet it finish, or stop it."
         )
-    pending = _pending(runs, found)
+    pending = _pending(runs, found, can_wait_for_jobs=False)
     if pending:
         if is_sweep:
             log.info("Running %s on this machine.", counted(len(pending), "run"))
@@ -96,7 +96,7 @@ def _submit(runs: Sequence[PlannedRun], config_dirs: Sequence[Path]) -> int:
     # Two submissions at once would both find the same runs unsent.
     with exclusive(settings.output_dir / ".submit.lock", SUBMIT_PATIENCE_SECONDS, "Another submission is under way."):
         found = _statuses(runs)
-        if pending := _pending(runs, found):
+        if pending := _pending(runs, found, can_wait_for_jobs=True):
             references = {run.reference.folder for run in pending if run.reference}
             log.info("Submitting %s to SLURM.", counted(len(pending), "run"))
             queued = [status.job_id for status in found if status.job_id and status.folder in references]
@@ -113,10 +113,20 @@ def _statuses(runs: Sequence[PlannedRun]) -> list[Status]:
     return statuses([run.folder for run in runs])
 
 
-def _pending(runs: Sequence[PlannedRun], found: Sequence[Status]) -> list[PlannedRun]:
+def _pending(runs: Sequence[PlannedRun], found: Sequence[Status], can_wait_for_jobs: bool) -> list[PlannedRun]:
     if skipped := [status for status in found if not status.needs_start]:
         log.info("Skipping %s.", tally(skipped))
-    return [run for run, status in zip(runs, found, strict=True) if status.needs_start]
+    for status in skipped:
+        if status.state == "finished" and status.folder.checkpoint_paths():
+            status.folder.tidy()  # it was killed just after writing its result
+    elsewhere = {status.folder for status in found if status.is_active and not (can_wait_for_jobs and status.job_id)}
+    pending = []
+    for run, status in zip(runs, found, strict=True):
+        if status.needs_start and run.reference and run.reference.folder in elsewhere:
+            log.warning("%s is held back, as its reference is under way elsewhere. Start it again later.", run.name)
+        elif status.needs_start:
+            pending.append(run)
+    return pending
 
 
 def _conclude(runs: Sequence[PlannedRun]) -> int:

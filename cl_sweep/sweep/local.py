@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 def run_locally(runs: Sequence[PlannedRun], stop: StopRequest) -> None:
     devices = _devices(runs)
-    if len(devices) > 1 and len(runs) > 1:
-        log.info("Running on this machine, with a worker on each of the GPUs %s.", ", ".join(devices))
+    if devices and len(runs) > 1:
+        log.info("A worker runs on each of these GPUs: %s.", ", ".join(devices))
         _run_on_workers(runs, devices, stop)
         return
     if devices:
@@ -55,6 +55,11 @@ class Worker:
         self.process.start()
         theirs.close()
 
+    def replaced(self) -> "Worker":
+        self.connection.close()
+        self.process.join()
+        return Worker(self.device)
+
 
 def _run_on_workers(runs: Sequence[PlannedRun], devices: Sequence[str], stop: StopRequest) -> None:
     waiting, workers = list(runs), [Worker(device) for device in devices[: len(runs)]]
@@ -72,11 +77,13 @@ def _run_on_workers(runs: Sequence[PlannedRun], devices: Sequence[str], stop: St
             for at, worker in enumerate(workers):
                 if worker.run and worker.connection in ready:
                     try:
-                        worker.connection.recv()
+                        # A CUDA fault would fail every later run of the same process.
+                        if worker.connection.recv().state == "failed" and waiting and not stop:
+                            workers[at] = worker.replaced()
                     except (EOFError, OSError):
                         if not stop:
                             _record_death(worker.run, worker)
-                            workers[at] = Worker(worker.device)
+                            workers[at] = worker.replaced()
                     worker.run = None
     finally:
         for worker in workers:

@@ -53,7 +53,7 @@ def parse_axis(argument: str) -> list[Choice]:
     if not text.strip() and not key.endswith(".instruction"):
         raise UserError(f"{key} has no value. Write {key}=VALUE, with no space after the =.")
     if literal := LITERAL_KEY.fullmatch(key):
-        return [_literal(prefix, key, text, has_lines=literal[2] in ("instruction", "template"))]
+        return [_literal(prefix, key, text, has_lines=literal[2] == "template")]
     is_text = key in TEXT_KEYS or key.startswith("launcher.sbatch.")
     if is_text and text not in ("null", "true", "false") and text[0] not in "'\"":
         pieces = [text] if key.startswith(NEVER_SWEPT) or "${" in text else text.split(",")
@@ -65,7 +65,8 @@ def parse_axis(argument: str) -> list[Choice]:
         texts = list(override.sweep_iterator(Transformer.str))
     except HydraException as error:
         raise UserError(
-            f"Cannot read '{argument}': {first_line(error)}.\nPut quotes around text with unusual characters: \"{key}='...'\"."
+            f"Cannot read '{argument}': {first_line(error)}.\n"
+            f"Put quotes around text with unusual characters: \"{key}='...'\"."
         ) from error
     if not texts:
         raise UserError(f"'{argument}' holds no values. A range leaves out its end: range(1,4) is 1,2,3.")

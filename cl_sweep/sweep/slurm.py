@@ -1,12 +1,15 @@
 """Submitting runs to SLURM as job arrays, through submitit."""
 
 import getpass
+import io
 import logging
 import math
+import os
 import shlex
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,7 @@ from cl_sweep.sweep.status import statuses, tally
 
 log = logging.getLogger(__name__)
 
+CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 POLL_SECONDS = (1, 30)  # at first, and at most
 
 
@@ -49,7 +53,8 @@ class Submitter:
     def submit(self, queued_references: Sequence[str]) -> None:
         """Each array waits for the one before it, which keeps the throttle whole and references ahead of controls."""
         self.code.write()
-        limit, after = self._array_limit(), []
+        limit = self._array_limit()
+        after: list[str] = []
         for matched in (False, True):
             wave = [run for run in self.runs if bool(run.reference) == matched]
             after += queued_references if matched else []
@@ -63,7 +68,10 @@ class Submitter:
         for run in runs:
             run.folder.state_path.unlink(missing_ok=True)  # or an old failure would be taken for this job's
         try:
-            with clean_env():  # inside another job, its SLURM variables would leak into these
+            # Inside another job, its SLURM variables would leak into these; those that find the cluster must stay.
+            finding = {name: value for name, value in os.environ.items() if name.startswith(CLUSTER_VARIABLES)}
+            with clean_env(), redirect_stderr(io.StringIO()):  # submitit echoes what it also raises
+                os.environ.update(finding)
                 jobs = self._executor(after).map_array(run_job, runs)
         except FailedJobError as error:
             for folder, state in earlier_states.items():
@@ -92,7 +100,8 @@ class Submitter:
         if after:
             options["dependency"] = ",".join(filter(None, [options.get("dependency"), f"afterany:{':'.join(after)}"]))
         # -P keeps the working folder, which may be the live checkout, off the module path.
-        python = f'env PYTHONPATH={shlex.quote(str(self.code.folder))}"${{PYTHONPATH:+:$PYTHONPATH}}" {shlex.quote(sys.executable)} -P'
+        module_path = shlex.quote(str(self.code.folder)) + '"${PYTHONPATH:+:$PYTHONPATH}"'
+        python = f"env PYTHONPATH={module_path} {shlex.quote(sys.executable)} -P"
         executor = _Executor(self.folder, python=python)
         executor.update_parameters(
             job_name=f"cl_sweep-{slug(self.settings.study)}",

@@ -59,12 +59,12 @@ def _status(folder: RunFolder, submitted: dict[str, Any], jobs: dict[str, cluste
     state, detail = note.get("state"), " ".join(str(note.get("detail", "")).split())
     if is_live:
         return Status(folder, "running", detail + (f" (job {active_id})" if active_id else ""), active_id)
-    if state == "failed":
-        return Status(folder, "failed", f"{detail} Log: {folder.log_path}")
     if job and job.active:
         if job.state == "RUNNING":  # some file systems show a lock on its own node only
             return Status(folder, "running", f"{detail if state == 'running' else 'starting'} (job {job_id})", job_id)
         return Status(folder, "queued", f"job {job_id}, {job.state.lower()}{_reason(job)}", job_id)
+    if state == "failed":
+        return Status(folder, "failed", f"{detail} Log: {folder.log_path}")
     if job_id and jobs is None:
         return Status(folder, "unknown", f"job {job_id}, and SLURM does not answer")
     if job_id:

@@ -8,4 +8,5 @@ memory: ${memory}
 replay: ${replay}
 schedule:
   _target_: cl_sweep.replay.StepLadder
-  clock: ${clock}
+  day: ${clock.calibration_steps}
+  ladder: ${clock.ladder}

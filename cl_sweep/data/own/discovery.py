@@ -11,7 +11,7 @@ from cl_sweep.errors import UserError
 MAX_TASKS = 1000
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 SPLIT_NAMES = {"train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}
-SHARD = re.compile(r"-\d+-of-\d+$")
+SHARD = re.compile(r"-\d+-of-(\d+)$")
 FORMAT_NAMES = "JSON Lines, JSON, CSV, TSV or Parquet"
 
 
@@ -50,6 +50,8 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
         paths = readable[split]
         if len(paths) > 1 and not all(SHARD.search(path.stem) and path.suffix == paths[0].suffix for path in paths):
             raise UserError(f"{folder} has both {paths[0].name} and {paths[1].name}. Keep one of them.")
+        if (shard := SHARD.search(paths[0].stem)) and int(shard[1]) != len(paths):
+            raise UserError(f"{folder} has {len(paths)} of the {int(shard[1])} parts of {split}. Add the others.")
     if "train" not in readable:
         raise UserError(f"{folder} has no train file. A task needs train.csv, train.jsonl or the like: {FORMAT_NAMES}.")
     return dict(readable)

@@ -12,12 +12,13 @@ from cl_sweep.data.own.records import TaskSource
 from cl_sweep.data.own.shapes import Shape, choose_shape
 from cl_sweep.data.tasks import Example, Selection, Task, select_rows
 from cl_sweep.errors import UserError
-from cl_sweep.metrics import Metric
+from cl_sweep.metrics import Metric, exact_match
 from cl_sweep.seeds import shuffled
 
 MAX_LABELS = 200
 MAX_GUESSED_LABELS = 50
 MAX_LABEL_WORDS = 5
+ONE_WORD_SHARE = 0.9
 SPLIT_SHARE, MAX_SPLIT_ROWS = 0.2, 1000
 
 
@@ -26,13 +27,14 @@ class Survey:
     rows: int = 0
     checksum: str = ""
     answers: Counter[str] = field(default_factory=Counter)  # the first MAX_LABELS + 1 distinct ones
-    single_words: bool = True
+    single_words: int = 0
+    with_several_references: int = 0
 
 
 class TaskReader:
     def __init__(self, name: str, settings: OwnTaskSettings) -> None:
         self.name, self.settings = name, settings
-        self.source = TaskSource(settings)
+        self.source = TaskSource(name, settings)
         self.shapes: dict[str, Shape] = {}
         self.unused_columns: list[str] = []
         self.left_out: dict[str, list[str]] = {}
@@ -60,6 +62,10 @@ class TaskReader:
             )
 
         metric, labels = self._metric(train)
+        if scored_split:
+            self._check_alike(scored_split, scored, labels)
+        if train.with_several_references:
+            self.notes.append("takes a list of answers as alternatives: it trains on the first and scores by the best")
         instruction = self._instruction(labels)
         checksums["reading"] = hashlib.sha256(ascii((instruction, metric, labels)).encode()).hexdigest()
         for name, places in self.left_out.items():
@@ -105,11 +111,28 @@ class TaskReader:
             if answer in survey.answers or len(survey.answers) <= MAX_LABELS:
                 survey.answers[answer] += 1
             # Only for ASCII, since a whole Chinese sentence has no spaces either.
-            survey.single_words = survey.single_words and answer.isascii() and len(answer.split()) == 1
+            survey.single_words += answer.isascii() and len(answer.split()) == 1
+            survey.with_several_references += len(references) > 1
         if not survey.rows:
             raise UserError(f"{self.source.name_of(split)} has no examples with an answer. Add some, or remove it.")
         survey.checksum = checksum.hexdigest()
         return survey
+
+    def _check_alike(self, split: str, scored: Survey, labels: tuple[str, ...]) -> None:
+        name, train_shape, shape = self.source.name_of(split), self.shapes["train"], self.shapes[split]
+        if shape.instruction != train_shape.instruction:
+            raise UserError(
+                f"{name} reads as {'/'.join(shape.columns)}, but train as {'/'.join(train_shape.columns)}. "
+                "Give both the same columns."
+            )
+        unknown = [answer for answer in scored.answers if labels and not exact_match(answer, labels)]
+        if len(unknown) == len(scored.answers):
+            raise UserError(
+                f"{name} shares no label with train: it has {unknown[0]!r}, and train has {labels[0]!r}. "
+                "Spell them alike, or remove the file."
+            )
+        if unknown:
+            self.notes.append(f"is scored on labels that train lacks: {', '.join(unknown[:10])}")
 
     def _seeded_split(self, rows: int) -> set[int]:
         if rows < 2:
@@ -129,7 +152,8 @@ class TaskReader:
             len(answer.split()) <= MAX_LABEL_WORDS for answer in answers
         )
         has_labels = bool(listed) or few_and_short or (is_named_label and len(answers) <= MAX_LABELS)
-        exact = asked == "exact_match" if asked else has_labels or is_named_label or train.single_words
+        one_word = train.single_words >= ONE_WORD_SHARE * train.rows
+        exact = asked == "exact_match" if asked else has_labels or is_named_label or one_word
         labels = tuple(listed or sorted(answers)) if exact and has_labels else ()
 
         shape, how = self.shapes["train"], "exact match" if exact else "ROUGE-L"

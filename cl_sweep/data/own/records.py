@@ -14,14 +14,15 @@ from cl_sweep.errors import UserError, first_line
 
 Records = Iterator[tuple[str, dict[str, Any]]]  # where each record is, and its values by column
 
-ENCODING_SETTING = "stream.encoding="
 # Numbers stay as they were typed: 1.50 is not 1.5.
 JSON = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
 class TaskSource:
-    def __init__(self, task: OwnTaskSettings) -> None:
+    def __init__(self, name: str, task: OwnTaskSettings) -> None:
         self.task = task
+        # For this task alone: named for the whole stream, an encoding would garble the files that are UTF-8.
+        self.encoding_setting = f"stream.tasks.{name}.encoding="
         self.definition: str | None = None  # from a Natural Instructions file, once it has been read
         self.datasets = _load_dataset(task) if task.dataset else {}
 
@@ -52,7 +53,7 @@ class TaskSource:
         """O-LoRA's labels.json."""
         if (path := self.task.labels_file) is None:
             return None
-        with open_text(path, self.task.encoding, ENCODING_SETTING) as file:
+        with open_text(path, self.task.encoding, self.encoding_setting) as file:
             labels = _decode(file.read(), path)
         if not (isinstance(labels, list) and labels and all(isinstance(label, str) for label in labels)):
             raise UserError(f'{path} should be a list of labels, such as ["yes", "no"].')
@@ -60,14 +61,14 @@ class TaskSource:
 
     def _delimited(self, path: Path) -> Records:
         task, columns = self.task, None
-        with open_text(path, task.encoding, ENCODING_SETTING) as file:
+        with open_text(path, task.encoding, self.encoding_setting) as file:
             for line, header, cells in read_rows(
                 file,
                 path,
                 lambda header: bool(fitting_shapes(header, task)),
                 wanted_columns(task),
-                "stream.quotes=false",
                 task.quotes,
+                "stream.quotes",
             ):
                 if columns is None:
                     columns = [name for name in choose_shape(header, task, str(path)).columns if name in header]
@@ -76,13 +77,13 @@ class TaskSource:
                 yield f"{path}, row {line}", dict.fromkeys(header) | dict(zip(header, cells, strict=False))
 
     def _json_lines(self, path: Path) -> Records:
-        with open_text(path, self.task.encoding, ENCODING_SETTING) as file:
+        with open_text(path, self.task.encoding, self.encoding_setting) as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
                     yield _record(f"{path}, row {number}", _decode(line, path, number))
 
     def _json(self, path: Path) -> Records:
-        with open_text(path, self.task.encoding, ENCODING_SETTING) as file:
+        with open_text(path, self.task.encoding, self.encoding_setting) as file:
             text = file.read()
         if _is_json_lines(text):  # as `datasets` saves under this suffix
             yield from self._json_lines(path)
@@ -133,7 +134,10 @@ def _numbered(rows: Iterable[Any], source: str) -> Records:
 def _record(where: str, row: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(row, dict):
         raise UserError(f'{where}: an example should be an object, such as {{"input": "...", "output": "..."}}.')
-    return where, dict(zip(_keys(tuple(row)), row.values(), strict=True))
+    record = dict(zip(_keys(tuple(row)), row.values(), strict=True))
+    if len(record) < len(row):
+        raise UserError(f"{where}: two of the keys {', '.join(row)} differ only in case or spaces. Rename one.")
+    return where, record
 
 
 @lru_cache(maxsize=64)

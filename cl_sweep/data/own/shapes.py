@@ -74,7 +74,7 @@ def fitting_shapes(columns: Collection[str], task: OwnTaskSettings) -> list[Shap
         for inputs, answer in pairs
         if answer not in inputs and all(column in columns for column in (*inputs, answer))
     ]
-    if not shapes and instruction and (output or "output") in columns:
+    if not shapes and instruction and set(columns) - {"id", ""} == {instruction, output or "output"}:
         return [Shape(("input",), output or "output", instruction)]  # Alpaca leaves out an empty input
     return shapes
 

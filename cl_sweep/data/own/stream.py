@@ -11,6 +11,7 @@ import yaml
 from cl_sweep.data.own.discovery import check_task_count, find_tasks, split_files
 from cl_sweep.delimited import open_text
 from cl_sweep.errors import UserError, did_you_mean
+from cl_sweep.files import user_path
 from cl_sweep.seeds import shuffled
 
 DEFAULT_ORDERS = 3
@@ -25,7 +26,7 @@ def describe_stream(typed: dict[str, Any]) -> dict[str, Any]:
     """What StreamSettings validates. Typed keys go before a YAML file's, and a task's before the stream's."""
     if not typed.get("path"):
         raise UserError("stream=files needs stream.path=DIR: a folder with a subfolder for each task, or a YAML file.")
-    path = Path(typed["path"]).expanduser().resolve()
+    path = user_path(typed["path"]).resolve()
     in_file = path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
     described = _read_yaml(path) if in_file else {"path": path}
     typed = _checked(typed, STREAM_KEYS, "stream")
@@ -38,7 +39,8 @@ def describe_stream(typed: dict[str, Any]) -> dict[str, Any]:
         for name, spec in _task_specs(specs, base).items():
             if name not in tasks and not spec.keys() & {"path", "train", "dataset"}:
                 raise UserError(
-                    f"The stream has no task '{name}', and none is described by path, train or dataset.{did_you_mean(name, tasks)}"
+                    f"The stream has no task '{name}', and none is described by path, train or dataset."
+                    + did_you_mean(name, tasks)
                 )
             tasks[name] = tasks.get(name, {}) | spec
     if not tasks:
@@ -54,11 +56,20 @@ def describe_stream(typed: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+class _TextLoader(yaml.BaseLoader):
+    """Every value stays text: a task called 007 or no, and an instruction that holds ${x}."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.MarkedYAMLError(problem="a name stands twice in the mapping", problem_mark=node.start_mark)
+        return mapping
+
+
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         with open_text(path, "utf-8-sig", setting=None) as file:
-            # Every value stays text: a task called 007 or no, and an instruction that holds ${x}.
-            document = yaml.load(file, Loader=yaml.BaseLoader)
+            document = yaml.load(file, Loader=_TextLoader)
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
     described = _checked(document or {}, STREAM_KEYS, str(path))
@@ -86,7 +97,10 @@ def _task_specs(specs: Any, base: Path) -> dict[str, dict[str, Any]]:
 def _dataset(source: Any, base: Path) -> Any:
     source = {"path": source} if isinstance(source, str) else source
     if isinstance(source, dict) and isinstance(source.get("path"), str) and (base / source["path"]).is_dir():
-        return source | {"path": str(_located(source["path"], base))}
+        folder = _located(source["path"], base)
+        if any(folder.glob("*.[ct]sv")):
+            raise UserError(f"`datasets` would read 007 in {folder} as 7, and NA as missing. Use `path:` for it.")
+        return source | {"path": str(folder)}
     return source
 
 
@@ -138,4 +152,4 @@ def _checked(mapping: Any, known: tuple[str, ...], where: str) -> dict[str, Any]
 def _located(path: Any, base: Path) -> Path:
     if not isinstance(path, str):
         raise UserError(f"{path} should be one path.")
-    return (base / Path(path).expanduser()).resolve()
+    return (base / user_path(path)).resolve()

@@ -1,0 +1,65 @@
+"""What released versions stored must keep opening. The files in formats/ are never regenerated."""
+
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+from helpers import ROOT, hash_of
+
+from cl_sweep.cli import main
+from cl_sweep.run.checkpoint import load_state
+from cl_sweep.runner import Runner
+from cl_sweep.runs.folder import FORMAT_VERSION, find_runs
+
+FORMATS = ROOT / "tests" / "formats"
+STORED_RUN = ("method=gate", "eval.limit=1")
+
+
+def layout(value):
+    """Keys and types, with no weights."""
+    if isinstance(value, dict):
+        return {str(key): layout(item) for key, item in value.items() if key not in ("param_groups", "libraries")}
+    if isinstance(value, list | tuple):
+        return [layout(item) for item in value[:1]]
+    return f"tensor of {value.dim()} dimensions" if isinstance(value, torch.Tensor) else type(value).__name__
+
+
+def checkpoint_layout(study, monkeypatch, method):
+    advance = Runner.advance
+
+    def stop_in_the_second_task(runner):
+        advance(runner)
+        if (runner.cursor.stage, runner.cursor.step) == (1, 5):
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "advance", stop_in_the_second_task)
+        study.main(f"method={method}", "method.passes=1" if method == "end" else "seed=42", f"study={method}")
+    [folder] = find_runs(study.output_dir / method)
+    return layout(load_state(folder.checkpoint_paths()[0]))
+
+
+def test_released_settings_keep_their_hashes():
+    """If this fails after adding a key, enter the key in LATER_KEYS."""
+    for arguments, expected in json.loads((FORMATS / "1" / "hashes.json").read_text()).items():
+        assert hash_of(*arguments.replace("EXAMPLES", str(ROOT / "docs" / "examples")).split()) == expected, arguments
+
+
+def test_a_stored_run_is_skipped_listed_rescored_and_drawn(study, capsys):
+    [stored] = (FORMATS / "1").glob("demo-*")
+    shutil.copytree(stored, study.output_dir / "default" / stored.name)
+    assert study.sweep(*STORED_RUN) == []
+    assert (
+        main(["status", str(study.output_dir)]) == main(["tables", str(study.output_dir), "--rescore", "--report"]) == 0
+    )
+    output = capsys.readouterr().out
+    assert "1 run: 1 finished" in output and "Combined gate" in output and "Left out" not in output
+    assert (study.output_dir / "tables" / "figures" / "1-demo-gate.png").is_file()
+
+
+@pytest.mark.parametrize("method", ["gate", "ewc", "forever", "end"])
+def test_a_checkpoints_layout_changes_only_with_the_format_version(study, monkeypatch, method):
+    expected = json.loads((FORMATS / str(FORMAT_VERSION) / "checkpoints.json").read_text())[method]
+    assert checkpoint_layout(study, monkeypatch, method) == expected
