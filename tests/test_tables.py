@@ -235,7 +235,7 @@ def test_a_score_that_the_commonest_label_would_get_is_not_learned(tables, forge
         for key, value in (("majority", 62), ("scored", 400))
     }
     forge("a", scores=[[66, None, None], [0, 68, None], [0, 0, 90]], **facts)
-    assert "BWT flatters: animal." in tables(forge.root)
+    assert "BWT flatters: animal. " in tables(forge.root).replace("\n", " ")
 
 
 def test_a_renamed_stream_stays_one_stream(tables, forge):
