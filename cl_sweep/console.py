@@ -1,5 +1,6 @@
 """The terminal, and the log lines that go to it. Text is never read as markup."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ class ConsoleHandler(logging.Handler):
 
 
 def log_to_console(prefix: str = "") -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a λ must not end a run in an ASCII locale
     logger = logging.getLogger("cl_sweep")
     logger.handlers = [ConsoleHandler(prefix)]
     logger.setLevel(logging.DEBUG)

@@ -308,6 +308,7 @@ CLEAN = HEADER + scores("007", rows=((60.5,), (80, 70)))
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";").replace("60.5", "60,5"),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace("s,007,1,42,b,a", "S\u00a0,007,1,42,B,\uff41"),
         "Results, final\n\n"
         + CLEAN.replace("after_task", " After Task ").replace("score", "SCORE,notes")
         + "\n,,,,,,\n",
@@ -370,8 +371,9 @@ def test_bad_arguments(tmp_path, capsys, monkeypatch, arguments, words):
     assert words in refusal(capsys, ["tables", *arguments])
 
 
-def test_make_tables_reads_outputs_by_default(real, tmp_path):
+def test_make_tables_reads_outputs_by_default_even_in_an_ascii_locale(real, tmp_path, monkeypatch):
     shutil.copytree(real.output_dir, tmp_path / "outputs")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     done = subprocess.run(
         [sys.executable, ROOT / "analysis" / "make_tables.py"], cwd=tmp_path, capture_output=True, text=True, check=True
     )

@@ -2,8 +2,10 @@
 
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -78,6 +80,14 @@ def _read_cells(path: Path, encoding: str) -> dict[RunKey, Cells]:
     found: dict[RunKey, Cells] = defaultdict(dict)
     wanted = f"A scores file has the columns {', '.join(COLUMNS)}."
     places: list[int] = []
+    spellings: dict[str, str] = {}
+
+    @cache
+    def first_spelling(cell: str) -> str:
+        """A name typed again in another case, or with other spaces, is the same name."""
+        name = " ".join(unguarded(cell).split())
+        return spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+
     with open_text(path, encoding, "--encoding ") as file:
         for line, header, row in read_rows(file, path, lambda header: set(COLUMNS) <= set(header), wanted):
             places = places or [column_index(header, name, path) for name in COLUMNS]
@@ -85,7 +95,7 @@ def _read_cells(path: Path, encoding: str) -> dict[RunKey, Cells]:
             *names, text = (row[place].strip() if place < len(row) else "" for place in places)
             if not all(names):
                 raise UserError(f"{where}: '{COLUMNS[names.index('')]}' is empty. Fill it in, or delete the row.")
-            stream, method, order, seed, stage, task = map(unguarded, names)
+            stream, method, order, seed, stage, task = map(first_spelling, names)
             # A spreadsheet or pandas may have turned 42 into 42.0.
             key = (stream, method, *(re.sub(r"^(\d+)[.,]0+$", r"\1", number) for number in (order, seed)))
             key += tuple(cell.strip() for name, cell in zip(header, row, strict=False) if name in SETTING_COLUMNS)

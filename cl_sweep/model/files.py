@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +72,10 @@ def fetch_tokenizer(model: ModelSettings, cache: Path) -> Path:
 
 def _download(model: ModelSettings, weights: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()  # a log gets plain lines
     try:
         return Path(snapshot_download(model.path, revision=model.revision, allow_patterns=SMALL_FILES + weights))
     except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
