@@ -32,7 +32,7 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    return _FrozenLinear.apply(x, layer.weight, layer.bias)
+    return (_FrozenLinear.apply if x.requires_grad else onednn_linear)(x, layer.weight, layer.bias)
 
 
 def use_cpu_kernels(model: Any) -> None:

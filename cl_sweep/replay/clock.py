@@ -87,7 +87,8 @@ class DriftClock(Schedule):
     def _push(self, reading: Reading, unit: float, probe: ProbeSettings, mixer: Mixer) -> dict[str, float]:
         """The clock advances with the mixer's present weights; only then does the mixer learn."""
         dial, weights = self.dial, mixer.weights()
-        trace, scores, pushes = {}, {}, {}
+        trace: dict[str, float] = {}
+        scores, pushes = {}, {}
         self.probe_steps += 1
         for cue in self.cues:
             name, value = cue.name, cue.value(reading)
