@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -14,6 +15,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
+    gc.freeze()  # or the collection after each run walks through all of transformers
     root = tmp_path_factory.mktemp("environment")
     os.environ.update(
         CL_SWEEP_CACHE=str(root / "cache"),
@@ -29,7 +31,7 @@ def isolated_environment(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def forget_plugins(tmp_path_factory):
+def forget_plugins():
     """Tests write plug-ins of the same name into different folders."""
     path = list(sys.path)
     yield

@@ -1,15 +1,35 @@
-"""Runs the command line in a child process that signals itself at a chosen point."""
+"""Runs that signal themselves at a chosen point, in this process or in a child."""
 
 import multiprocessing
 import os
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from signal import SIGTERM, raise_signal
+
+from cl_sweep.cli import main
+from cl_sweep.model.learner import Learner
+from cl_sweep.runner import Runner
 
 # Forked from one process that has imported the libraries, a child starts at once.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["cl_sweep.run.attempt", "cl_sweep.sweep.launch", "transformers.models.qwen3.modeling_qwen3"]
 )
+
+
+@contextmanager
+def stopping_at(monkeypatch, stage, step):
+    advance = Runner.advance
+
+    def advance_and_stop(runner):
+        advance(runner)
+        if (runner.cursor.stage, runner.cursor.step) == (stage, step):
+            raise_signal(SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "advance", advance_and_stop)
+        yield
 
 
 def start(arguments, signal=None, during=None, countdown=1):
@@ -25,10 +45,6 @@ def run_until(arguments, signal, during, countdown):
 
 
 def _child(environment, arguments, signal, during, countdown):
-    from cl_sweep.cli import main
-    from cl_sweep.model.learner import Learner
-    from cl_sweep.runner import Runner
-
     os.environ.update(environment)
     owner, name, applies = {
         None: (Runner, "advance", lambda *_: False),

@@ -150,7 +150,6 @@ def test_one_bad_run_stops_a_sweep_before_it_starts(study, capsys):
         ("mine", "name: m\nschedul: {_target_: cl_sweep.replay.LastStep}", "Did you mean 'schedule'"),
         ("mine", "name: m\nmemory: ${memory}\nreplay: ${replay}\nschedule: {_target_: my_nothing.X}", "Cannot import"),
         ("mine", "name: m\npenalty: {_target_: cl_sweep.replay.KlCue}", "Penalty subclass"),
-        ("gate", "name: gate", "Rename"),
     ],
 )
 def test_faults_in_a_users_method_file(study, capsys, tmp_path, name, content, words):
@@ -181,6 +180,12 @@ def test_a_plugin_is_named_by_its_source_and_the_modules_it_imports(tmp_path):
         write(tmp_path / f"{name}.py", content)
         hashes.append(hash_of("method=mine", config_dirs=[tmp_path]))
     assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_a_users_option_goes_before_a_built_in_one_of_its_name(tmp_path):
+    write(tmp_path / "my conf (é)" / "method" / "gate.yaml", "name: gate\nlabel: Mine")
+    runs = plan("method=gate,none", config_dirs=[tmp_path / "my conf (é)"])
+    assert [run.label for run in runs] == ["Mine", "No replay"]
 
 
 def test_text_keys_are_taken_as_typed(tmp_path):

@@ -2,15 +2,14 @@
 
 import json
 import shutil
-import signal
 
 import pytest
 import torch
 from helpers import ROOT, hash_of
+from interruptions import stopping_at
 
 from cl_sweep.cli import main
 from cl_sweep.run.checkpoint import load_state
-from cl_sweep.runner import Runner
 from cl_sweep.runs.folder import FORMAT_VERSION, find_runs
 
 FORMATS = ROOT / "tests" / "formats"
@@ -27,15 +26,7 @@ def layout(value):
 
 
 def checkpoint_layout(study, monkeypatch, method):
-    advance = Runner.advance
-
-    def stop_in_the_second_task(runner):
-        advance(runner)
-        if (runner.cursor.stage, runner.cursor.step) == (1, 5):
-            signal.raise_signal(signal.SIGTERM)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Runner, "advance", stop_in_the_second_task)
+    with stopping_at(monkeypatch, stage=1, step=5):
         study.main(f"method={method}", "method.passes=1" if method == "end" else "seed=42", f"study={method}")
     [folder] = find_runs(study.output_dir / method)
     return layout(load_state(folder.checkpoint_paths()[0]))

@@ -13,6 +13,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 from cl_sweep.build import build_stages, encode_tasks
+from cl_sweep.cli import main
 from cl_sweep.data import demo
 from cl_sweep.data.streams import Sources
 from cl_sweep.model.learner import Learner
@@ -287,8 +288,6 @@ def test_a_long_cpu_run_says_so_at_its_start(study, capsys, monkeypatch):
 
 
 def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys):
-    from cl_sweep.cli import main
-
     plugin = shutil.copytree(ROOT / "docs" / "examples" / "plugin", tmp_path / "plugin")
     runs = study.sweep("--config-dir", plugin, "method=fixed,falling", "cue=loss")
     assert [run.result["replay_passes"] > 0 for run in runs] == [True, True]

@@ -6,9 +6,8 @@ import struct
 
 import pytest
 import wandb
+from interruptions import stopping_at
 from wandb.proto.wandb_internal_pb2 import Record
-
-from cl_sweep.runner import Runner
 
 FILE_HEADER, BLOCK, CHUNK_HEADER = 7, 32768, 7
 
@@ -66,15 +65,7 @@ def test_a_sweep_of_four_holds_four_runs_with_the_right_values(study):
 
 
 def test_a_resumed_run_continues_under_its_id(study, monkeypatch):
-    advance = Runner.advance
-
-    def stop_at_step_3(runner):
-        advance(runner)
-        if (runner.cursor.stage, runner.cursor.step) == (1, 3):
-            signal.raise_signal(signal.SIGTERM)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Runner, "advance", stop_at_step_3)
+    with stopping_at(monkeypatch, stage=1, step=3):
         assert study.main("method=gate", "wandb.mode=offline") == 128 + signal.SIGTERM
     starts, history, _ = read_back(run := study.run("method=gate", "wandb.mode=offline"))
     assert len(starts) > 1 and len({start.run_id for start in starts}) == 1

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra import compose, initialize_config_dir
+from hydra import compose, initialize
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -41,9 +42,6 @@ class Composer:
         for folder in self.config_dirs:
             if not folder.is_dir():
                 raise UserError(f"--config-dir {folder} is not a folder.")
-            for path in folder.glob("*/*.yaml") if folder != CONF else ():
-                if (CONF / path.relative_to(folder)).is_file():
-                    raise UserError(f"{path} has the name of a built-in option, so Hydra would ignore it. Rename it.")
             if str(folder) not in sys.path:
                 sys.path.append(str(folder))  # for the modules that its files name by `_target_`
         self._composed: dict[tuple[str, ...], DictConfig] = {}
@@ -91,8 +89,6 @@ class Composer:
         group, option = choice.key, str(choice.value)
         if choice.prefix == "~":
             raise UserError(f"The group {group} cannot be left out. Choose from {', '.join(self.options(group))}.")
-        if group == "experiment" and choice.value is None:
-            return "~experiment"
         if option not in self.options(group):
             options = self.options(group)
             raise UserError(
@@ -101,10 +97,13 @@ class Composer:
         return f"{group}={_quoted(option)}"
 
     def _compose_groups(self, groups: tuple[str, ...]) -> DictConfig:
-        search_path = ",".join(_quoted(f"file://{folder}") for folder in self.config_dirs)
+        # The user's folders come first, so that an option that a later release adds cannot displace one of theirs.
+        # Hydra would put the main config's folder before them, so that config is handed over without its folder.
+        search_path = ",".join(_quoted(f"file://{folder}") for folder in (*self.config_dirs, CONF))
+        ConfigStore.instance().store("cl_sweep_main", OmegaConf.load(CONF / "config.yaml"))
         GlobalHydra.instance().clear()
-        with _explained(), initialize_config_dir(str(CONF), version_base="1.3"):
-            config = compose("config", [*groups, f"hydra.searchpath=[{search_path}]"])
+        with _explained(), initialize(config_path=None, version_base="1.3"):
+            config = compose("cl_sweep_main", [*groups, f"hydra.searchpath=[{search_path}]"])
         OmegaConf.set_struct(config, False)
         return config
 
