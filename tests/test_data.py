@@ -1,6 +1,7 @@
 import http.server
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -68,6 +69,15 @@ def test_a_broken_download_leaves_no_cache(server, tmp_path, path, words):
     with pytest.raises(UserError, match=rf"(?s){words}.*data\.mirror"):
         fetch(path, blob_id(CONTENT), server, tmp_path)
     assert not [found for found in tmp_path.rglob("*") if found.is_file()]
+
+
+def test_many_jobs_that_start_together_share_one_whole_cache(tmp_path):
+    content = CONTENT * 50_000
+    write(tmp_path / "mirror" / "file", content)
+    with ThreadPoolExecutor(8) as jobs:
+        fetched = [jobs.submit(fetch, "file", blob_id(content), str(tmp_path / "mirror"), tmp_path) for _ in range(16)]
+    assert {job.result() for job in fetched} == {content}
+    assert [path.read_bytes() for path in (tmp_path / "data").iterdir()] == [content]
 
 
 def test_a_mirror_may_be_a_folder(tmp_path):

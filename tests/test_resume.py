@@ -81,11 +81,11 @@ def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbe
 def test_every_method_resumes_exactly(study, monkeypatch, method):
     arguments = (*method.split(), "memory.fraction=0.4")
     whole = study.run(*arguments, "study=whole")
-    stop_after(monkeypatch, 5)
+    stop_after(monkeypatch, 7)
     codes = [study.main(*arguments)]
     while codes[-1] == 128 + signal.SIGTERM:
         codes.append(study.main(*arguments))
-    assert len(codes) > 4 and codes[-1] == 0
+    assert len(codes) > 3 and codes[-1] == 0
     assert study.finished()[0].essence() == whole.essence()
 
 

@@ -303,7 +303,7 @@ def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys
 
 @pytest.mark.parametrize("stream", ["standard_cl", "long_seq", "superni"])
 def test_every_stream_and_order_runs_and_replays(real_data, study, stream):
-    runs = study.sweep(f"stream={stream}", "order=all", "method=gate", "eval.matrix=ends")
+    runs = study.sweep(f"stream={stream}", "order=all", "method=gate", "eval.matrix=ends", "eval.max_new_tokens=4")
     assert len(runs) == (2 if stream == "superni" else 3)
     for run in runs:
         assert set(passes_by_task(run)) == set(run.result["tasks"][1:])
