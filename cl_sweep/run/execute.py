@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from cl_sweep.console import without_time_left
 from cl_sweep.errors import UserError, explain, is_out_of_memory
 from cl_sweep.method import plugin_checksums
 from cl_sweep.model.files import fingerprint
@@ -56,7 +57,7 @@ def _attempt(run: PlannedRun, stop: StopRequest, live: bool) -> Outcome:
         attempt = Attempt(run, budgets)
         if attempt.work(stop, live):
             return Outcome("finished", progressed=True)
-        where = attempt.position.partition(", about")[0]
+        where = without_time_left(attempt.position)
         log.info("Stopped by %s and saved at %s. The same command goes on from there.", stop.signals[0].name, where)
         return Outcome("interrupted", f"{stop.signals[0].name} at {where}", progressed=attempt.pieces_done > 0)
     except Exception as error:

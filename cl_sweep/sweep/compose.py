@@ -14,7 +14,6 @@ import yaml
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -25,7 +24,7 @@ from cl_sweep.data.own.stream import describe_stream
 from cl_sweep.errors import UserError, did_you_mean, first_line
 from cl_sweep.files import user_path
 from cl_sweep.provenance import PACKAGE
-from cl_sweep.sweep.overrides import LITERAL_KEY, Choice
+from cl_sweep.sweep.overrides import LITERAL_KEY, Choice, quoted
 
 # Inside the package once installed, and beside it in a checkout.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
@@ -94,12 +93,12 @@ class Composer:
             raise UserError(
                 f"There is no {group}={option}.{did_you_mean(option, options)} Choose from {', '.join(options)}."
             )
-        return f"{group}={_quoted(option)}"
+        return f"{group}={quoted(option)}"
 
     def _compose_groups(self, groups: tuple[str, ...]) -> DictConfig:
         # The user's folders come first, so that an option that a later release adds cannot displace one of theirs.
         # Hydra would put the main config's folder before them, so that config is handed over without its folder.
-        search_path = ",".join(_quoted(f"file://{folder}") for folder in (*self.config_dirs, CONF))
+        search_path = ",".join(quoted(f"file://{folder}") for folder in (*self.config_dirs, CONF))
         ConfigStore.instance().store("cl_sweep_main", OmegaConf.load(CONF / "config.yaml"))
         GlobalHydra.instance().clear()
         with _explained(), initialize(config_path=None, version_base="1.3"):
@@ -194,10 +193,6 @@ def _order(choice: Choice) -> int:
     if not number.is_integer() or number < 1:
         raise UserError(f"order={choice.value} is not valid: it should be a number from 1 up, or all with --multirun.")
     return int(number)
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
 
 
 @contextmanager

@@ -42,6 +42,10 @@ class Choice:
         return f"{self.prefix}{self.key}={self.text}" if self.text else f"{self.prefix}{self.key}"
 
 
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
 def parse_axis(argument: str) -> list[Choice]:
     """The one or more values that `key=...` stands for."""
     match = re.fullmatch(r"(~|\+{0,2})(stream\.tasks\.[^=]*[^=\s]|[^=\s]+)\s*(?:=(.*))?", argument.strip(), re.DOTALL)
@@ -57,7 +61,7 @@ def parse_axis(argument: str) -> list[Choice]:
     is_text = key in TEXT_KEYS or key.startswith("launcher.sbatch.")
     if is_text and text not in ("null", "true", "false") and text[0] not in "'\"":
         pieces = [text] if key.startswith(NEVER_SWEPT) or "${" in text else text.split(",")
-        text = ",".join(QuotedString(piece, Quote.single).with_quotes() for piece in pieces)
+        text = ",".join(map(quoted, pieces))
     try:
         override = OverridesParser.create().parse_override(f"{key}={text}")
         if not override.is_sweep_override():

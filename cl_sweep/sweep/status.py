@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cl_sweep.console import aligned, counted
+from cl_sweep.console import aligned, counted, without_time_left
 from cl_sweep.errors import UserError
 from cl_sweep.runs.folder import RunFolder
 from cl_sweep.sweep import cluster
@@ -71,7 +71,7 @@ def _status(folder: RunFolder, submitted: dict[str, Any], jobs: dict[str, cluste
         return _after_job(folder, submitted, job, state, detail)
     if state is None:
         return Status(folder, "interrupted" if folder.checkpoint_paths() else "not started")
-    return Status(folder, "interrupted", detail if state == "interrupted" else f"killed at {_position(detail)}")
+    return Status(folder, "interrupted", detail if state == "interrupted" else f"killed at {without_time_left(detail)}")
 
 
 def _finished(folder: RunFolder) -> Status:
@@ -91,7 +91,7 @@ def _after_job(
     job_log, ending = Path(submitted.get("log", "")), f"job {submitted['id']} {job.state if job else 'has ended'}"
     if state == "interrupted":
         return Status(folder, "interrupted", f"{detail}; {ending}")
-    where = f"at {_position(detail)}" if state else "before the run began"
+    where = f"at {without_time_left(detail)}" if state else "before the run began"
     last_words = _last_lines(job_log)
     was_stopped = (
         job.state in ("CANCELLED", "PREEMPTED", "TIMEOUT", "NODE_FAIL") if job else "CANCELLED" in "".join(last_words)
@@ -109,10 +109,6 @@ def _last_lines(path: Path) -> list[str]:
             return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()][-8:]
     except OSError:
         return []
-
-
-def _position(progress: str) -> str:
-    return progress.partition(", about")[0]
 
 
 def _reason(job: cluster.Job) -> str:
