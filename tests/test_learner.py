@@ -291,3 +291,14 @@ def test_the_fisher_is_the_mean_squared_gradient_of_the_log_likelihood(folders):
     learner, batch = learner_for(folders["qwen3"], "lora.dropout=0.5"), mixed_batch(3)
     squares = [(reference_gradient(learner, [item])[1] * len(item.answer)) ** 2 for item in batch]
     torch.testing.assert_close(learner.fisher(batch), sum(squares) / 3, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "llama"])
+def test_bf16_on_a_cpu_follows_fp32(folders, monkeypatch, architecture):
+    monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
+    exact = learner_for(folders[architecture], "compute.path=plain")
+    rounded = learner_for(folders[architecture], "model.precision=bf16")
+    for batch in (mixed_batch(), mixed_batch()[:1]):  # the arranged weights serve any number of tokens
+        (loss, slope), (exact_loss, exact_slope) = gradient(rounded, batch), gradient(exact, batch)
+        assert loss == pytest.approx(exact_loss, rel=0.01)
+        assert (slope - exact_slope).norm() < 0.1 * exact_slope.norm()

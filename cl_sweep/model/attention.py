@@ -51,15 +51,16 @@ class PiecewiseAttention:
         self.gather = to_device(np.concatenate(keys), device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        queries = query[None].split([mask.shape[0] for mask in self.masks], dim=1)
+        # In fp32 whatever the model's precision: a CPU's bf16 attention is several times slower, above all backwards.
+        queries = query[None].float().split([mask.shape[0] for mask in self.masks], dim=1)
         keys, values = (
-            part.index_select(0, self.gather)[None].split([mask.shape[1] for mask in self.masks], dim=1)
+            part.float().index_select(0, self.gather)[None].split([mask.shape[1] for mask in self.masks], dim=1)
             for part in (key, value)
         )
         outputs = [
             scaled_dot_product_attention(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=mask.to(q.dtype), enable_gqa=True
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=mask, enable_gqa=True
             ).transpose(1, 2)
             for q, k, v, mask in zip(queries, keys, values, self.masks, strict=True)
         ]
-        return torch.cat(outputs, dim=1).squeeze(0)
+        return torch.cat(outputs, dim=1).squeeze(0).to(query.dtype)

@@ -1,6 +1,6 @@
 """Quicker CPU kernels for the frozen backbone's layers. They compute the same, to rounding."""
 
-from types import MethodType
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,11 +8,15 @@ from torch import Tensor, nn
 
 # For smaller layers, the overhead of a call outweighs the gain.
 MIN_WEIGHTS = 100_000
+# A hint for the arrangement of weights, which then serves any number of tokens.
+USUAL_TOKENS = 384
 
 
-def has_onednn() -> bool:
+def has_onednn(dtype: torch.dtype = torch.float32) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    if not (is_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -20,23 +24,44 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
+class _Weights:
+    """A frozen layer's weights as the kernel takes them, forwards and backwards."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self.layer = layer
+
+    @cached_property
+    def forwards(self) -> Tensor:
+        return self._arranged(self.layer.weight)
+
+    @cached_property
+    def backwards(self) -> Tensor:
+        return self._arranged(self.layer.weight.t())
+
+    @staticmethod
+    def _arranged(weight: Tensor) -> Tensor:
+        # The bf16 kernel would otherwise rearrange them at every call. In fp32 the copy gains too little.
+        if weight.dtype == torch.bfloat16:
+            return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), USUAL_TOKENS)
+        return weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _FrozenLinear.apply(x, self) if x.requires_grad else onednn_linear(x, self.forwards, self.layer.bias)
+
+
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return onednn_linear(x, weight, bias)
+    def forward(ctx: Any, x: Tensor, weights: _Weights) -> Tensor:
+        ctx.weights = weights
+        return onednn_linear(x, weights.forwards, weights.layer.bias)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return onednn_linear(gradients[0], ctx.weight.t()), None, None
-
-
-def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    return (_FrozenLinear.apply if x.requires_grad else onednn_linear)(x, layer.weight, layer.bias)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return onednn_linear(gradients[0], ctx.weights.backwards), None
 
 
 def use_cpu_kernels(model: Any) -> None:
-    if model.device.type == "cpu" and model.dtype == torch.float32 and has_onednn():
+    if model.device.type == "cpu" and has_onednn(model.dtype):
         for layer in model.modules():
             if type(layer) is nn.Linear and not layer.weight.requires_grad and layer.weight.numel() >= MIN_WEIGHTS:
-                layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
+                layer.forward = _Weights(layer)  # type: ignore[method-assign]
