@@ -148,10 +148,15 @@ class TrainSettings:
 
 @settings
 class EvalSettings:
-    split: Literal["dev", "test"]
+    split: Literal["dev", "test", "holdout"]
     limit: Count | None
     max_new_tokens: Count
     matrix: Literal["full", "ends"]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The splits of a built-in task that a run reads."""
+        return ("train",) if self.split == "holdout" else ("train", self.split)
 
 
 @settings
@@ -240,6 +245,7 @@ class LauncherSettings:
     kind: Literal["auto", "local", "slurm"]
     wait: bool
     devices: Annotated[Names, Field(min_length=1)] | None
+    workers: Count = 1
     partition: str | None
     account: str | None
     gpus: Whole
@@ -302,8 +308,20 @@ class RunSettings:
         method = self.method
         if method.schedule and not (method.memory and method.replay):
             raise UserError(f"method={method.name} has a schedule, so it needs `memory` and `replay` too.")
-        if method.probe and method.probe.source == "heldout" and not self.data.holdout:
-            raise UserError("probe.source=heldout needs examples that are set aside: add data.holdout=16, say.")
+        probes_holdout = method.probe and method.probe.source == "heldout"
+        if probes_holdout and not self.data.holdout:
+            raise UserError(
+                f"The held-out probes of method={method.name} need examples that are set aside: "
+                "add data.holdout=16, say."
+            )
+        if self.eval.split == "holdout":
+            if not self.data.holdout:
+                raise UserError("eval.split=holdout needs examples that are set aside: add data.holdout=100, say.")
+            if probes_holdout and (self.eval.limit or self.data.holdout) >= self.data.holdout:
+                raise UserError(
+                    f"eval.split=holdout would score all of data.holdout={self.data.holdout}, and leave no row for "
+                    "the probes. Set eval.limit below it."
+                )
         if self.compute.cuda_graphs and not self.compute.compile:
             raise UserError("compute.cuda_graphs=true needs compute.compile=true as well.")
 

@@ -134,6 +134,13 @@ def test_the_holdout_takes_rows_beyond_the_limit_first():
     assert (len(tight.scored), tight.scored_in_train) == (3, 3)
 
 
+def test_scoring_the_holdout_leaves_training_alone_and_probes_apart():
+    usual = load("data.holdout=12")["mood"]
+    tuning = load("data.holdout=12", "eval.split=holdout", "eval.limit=9")["mood"]
+    assert tuning.train == usual.train
+    assert (tuning.scored, tuning.heldout, tuning.scored_in_train) == (usual.heldout[:9], usual.heldout[9:], 0)
+
+
 def test_the_demos_splits_share_no_sentence():
     for split in ("dev", "test"):
         assert [task.scored_in_train for task in load(*WHOLE, f"eval.split={split}").values()] == [0, 0, 0]

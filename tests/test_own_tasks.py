@@ -364,3 +364,14 @@ def test_inspect_audits_without_loading_weights(tmp_path, capsys, monkeypatch):
         f"Say. {'x' * 24} Answer: ",
     ):
         assert words in output
+
+
+@pytest.mark.parametrize("scored_file", [None, "dev.csv", "test.csv"])
+def test_the_holdout_is_never_what_a_later_run_scores(tmp_path, scored_file):
+    if scored_file:
+        write(tmp_path / "t" / scored_file, "input,output\nother,a\n")
+    rows = "input,output\n" + "".join(f"row {at},a\n" for at in range(30))
+    usual = one_task(tmp_path, "train.csv", rows, "data.holdout=5")
+    tuning = load(tmp_path, "data.holdout=5", "eval.split=holdout")["t"]
+    assert (tuning.train, tuning.scored) == (usual.train, usual.heldout)
+    assert not set(tuning.scored) & set(usual.scored)

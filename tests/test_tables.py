@@ -238,6 +238,13 @@ def test_a_score_that_the_commonest_label_would_get_is_not_learned(tables, forge
     assert "BWT flatters: animal. " in tables(forge.root).replace("\n", " ")
 
 
+def test_scores_on_the_holdout_are_named_and_kept_apart(tables, forge):
+    forge("a")
+    forge("b", **{"identity.eval.split": "holdout"})
+    output = tables(forge.root)
+    assert "dev split" in output and "the holdout of train" in output
+
+
 def test_a_renamed_stream_stays_one_stream(tables, forge):
     forge("a", stream="before")
     forge("b", "gate", stream="after")

@@ -111,6 +111,8 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
 
 def _scored_on(identity: dict[str, Any]) -> str:
     """A user's task may lack the file that eval.split names."""
+    if identity["eval"]["split"] == "holdout":
+        return "the holdout of train"
     splits = {
         next((f"{s} split" for s in ("dev", "test") if s in task["checksums"]), "rows set aside from train")
         for task in identity["tasks"]

@@ -28,7 +28,7 @@ class Benchmark(ABC):
         return list(self.entries)
 
     def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
-        return {split: self.entries[task][split] for split in ("train", settings.eval.split)}
+        return {split: self.entries[task][split] for split in settings.eval.files}
 
     def load(self, settings: RunSettings, task: str, checksums: dict[str, str]) -> Task:
         examples, notes = {}, []
@@ -39,7 +39,7 @@ class Benchmark(ABC):
             examples[split] = [row for row in rows if row.references]
             if left_out := len(rows) - len(examples[split]):
                 notes.append(f"{task} leaves out {left_out} rows of {split} with no answer")
-        train, scored = examples["train"], examples[settings.eval.split]
+        train, scored = examples["train"], examples.get(settings.eval.split, [])
         labels = label_set(train) if self.has_labels(task) else ()
         empty = Task(task, instruction, "exact_match" if labels else "rouge_l", labels, tuple(notes))
         return select_rows(empty, train, len(train), scored, len(scored), Selection.of(settings))

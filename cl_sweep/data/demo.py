@@ -42,10 +42,11 @@ class Demo:
         return list(WORDS)
 
     def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
-        return {split: _checksum(task, split) for split in ("train", settings.eval.split)}
+        return {split: _checksum(task, split) for split in settings.eval.files}
 
     def load(self, settings: RunSettings, task: str, checksums: dict[str, str]) -> Task:
-        train, scored = _rows(task, "train"), _rows(task, settings.eval.split)
+        split = settings.eval.split
+        train, scored = _rows(task, "train"), _rows(task, split) if split in ROWS else ()
         empty = Task(task, INSTRUCTIONS[task], "exact_match", label_set(train))
         return select_rows(empty, train, len(train), scored, len(scored), Selection.of(settings))
 

@@ -39,10 +39,12 @@ class Selection:
     train_limit: int | None
     holdout: int
     eval_limit: int | None
+    scores_holdout: bool = False
 
     @staticmethod
     def of(settings: RunSettings) -> "Selection":
-        return Selection(settings.train.limit, settings.data.holdout, settings.eval.limit)
+        scores_holdout = settings.eval.split == "holdout"
+        return Selection(settings.train.limit, settings.data.holdout, settings.eval.limit, scores_holdout)
 
 
 def label_set(train: Sequence[Example]) -> tuple[str, ...]:
@@ -76,7 +78,7 @@ def select_rows(
         unseen.pop((example.instruction, example.input), None)
         if row in wanted:
             kept[row] = example
-    return replace(
+    task = replace(
         task,
         train=tuple(kept[row] for row in train_choice),
         heldout=tuple(kept[row] for row in heldout_choice),
@@ -84,4 +86,18 @@ def select_rows(
         train_rows=train_rows,
         scored_rows=scored_rows,
         scored_in_train=len(chosen) - unseen.total(),
+    )
+    return _scoring_holdout(task, selection.eval_limit) if selection.scores_holdout else task
+
+
+def _scoring_holdout(task: Task, limit: int | None) -> Task:
+    """No row is both scored and a probe, or a method that reads its probes would see what it is judged on."""
+    scored = task.heldout[:limit]
+    trained = {(example.instruction, example.input) for example in task.train}
+    return replace(
+        task,
+        scored=scored,
+        heldout=task.heldout[len(scored) :],
+        scored_rows=len(task.heldout),
+        scored_in_train=sum((example.instruction, example.input) in trained for example in scored),
     )

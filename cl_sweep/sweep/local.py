@@ -1,4 +1,4 @@
-"""Runs on this machine: one after another, or with a worker process on each GPU."""
+"""Runs on this machine: one after another, or with a worker process on each GPU or each share of the cores."""
 
 import logging
 import multiprocessing
@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 
 from cl_sweep.console import log_to_console
@@ -17,11 +18,26 @@ from cl_sweep.runs.planned import PlannedRun
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a worker runs."""
+
+    name: str
+    gpu: str | None = None
+    threads: int | None = None
+
+
 def run_locally(runs: Sequence[PlannedRun], stop: StopRequest) -> None:
     devices = _devices(runs)
     if devices and len(runs) > 1:
         log.info("A worker runs on each of these GPUs: %s.", ", ".join(devices))
-        _run_on_workers(runs, devices, stop)
+        _run_on_workers(runs, [Place(f"GPU {device}", gpu=device) for device in devices], stop)
+        return
+    if not devices and (workers := runs[0].settings.launcher.workers) > 1:
+        # However few runs are left, since another thread count would round differently.
+        threads = max(1, len(os.sched_getaffinity(0)) // workers)
+        log.info("Up to %d runs at once.", workers)
+        _run_on_workers(runs, [Place(f"CPU {number}", threads=threads) for number in range(workers)], stop)
         return
     if devices:
         os.environ["CUDA_VISIBLE_DEVICES"] = devices[0]
@@ -46,23 +62,23 @@ def _devices(runs: Sequence[PlannedRun]) -> Sequence[str]:
 
 
 class Worker:
-    def __init__(self, device: str) -> None:
-        self.device = device
+    def __init__(self, place: Place) -> None:
+        self.place = place
         self.run: PlannedRun | None = None
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(device, theirs))
+        self.process = context.Process(target=_serve, args=(place, theirs))
         self.process.start()
         theirs.close()
 
     def replaced(self) -> "Worker":
         self.connection.close()
         self.process.join()
-        return Worker(self.device)
+        return Worker(self.place)
 
 
-def _run_on_workers(runs: Sequence[PlannedRun], devices: Sequence[str], stop: StopRequest) -> None:
-    waiting, workers = list(runs), [Worker(device) for device in devices[: len(runs)]]
+def _run_on_workers(runs: Sequence[PlannedRun], places: Sequence[Place], stop: StopRequest) -> None:
+    waiting, workers = list(runs), [Worker(place) for place in places[: len(runs)]]
     try:
         while (waiting and not stop) or any(worker.run for worker in workers):
             for worker in workers:
@@ -103,12 +119,16 @@ def _record_death(run: PlannedRun, worker: Worker) -> None:
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with code {code}"
     log.error("The worker of %s %s.", run.name, how)
     with suppress(OSError):
-        run.folder.write_state("failed", f"Its worker on GPU {worker.device} {how}.")
+        run.folder.write_state("failed", f"Its worker on {worker.place.name} {how}.")
 
 
-def _serve(device: str, connection: Connection) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = device
-    log_to_console(prefix=f"[GPU {device}] ")
+def _serve(place: Place, connection: Connection) -> None:
+    if place.gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = place.gpu
+    if place.threads:
+        # Read when torch is imported, which is later. compute.threads still overrides them.
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(place.threads)
+    log_to_console(prefix=f"[{place.name}] ")
     with stop_on_signals() as stop, suppress(EOFError, ConnectionError):
         threading.Thread(target=_stop_with_parent, daemon=True).start()
         while not stop:

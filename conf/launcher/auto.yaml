@@ -3,6 +3,8 @@ kind: auto
 wait: false
 # On one machine: the GPUs to put a worker on (null: all that are visible).
 devices: null
+# Without a GPU: how many runs at once. They share out the cores.
+workers: 1
 # On SLURM:
 partition: null
 account: null

@@ -42,8 +42,9 @@ class TaskReader:
 
     def read(self, split: str, selection: Selection) -> tuple[Task, dict[str, str]]:
         """The task, and checksums of its rows as read: how a file was saved, and where, makes no difference."""
-        other = "dev" if split == "test" else "test"
-        scored_split = next((name for name in (split, other) if name in self.source.splits), None)
+        # With eval.split=holdout too, so that it trains on the rows that a scored run would.
+        candidates = ("dev", "test") if split == "dev" else ("test", "dev")
+        scored_split = next((name for name in candidates if name in self.source.splits), None)
         train = self._survey("train")
         checksums = {"train": train.checksum}
         if scored_split:
@@ -51,7 +52,7 @@ class TaskReader:
             checksums[scored_split] = scored.checksum
             train_rows, scored_count = train.rows, scored.rows
             streams = self._examples("train"), self._examples(scored_split)
-            if scored_split != split:
+            if split not in (scored_split, "holdout"):
                 self.notes.append(f"has no {split} file, so it is scored on {scored_split}")
         else:
             set_aside = self._seeded_split(train.rows)
