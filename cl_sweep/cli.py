@@ -28,6 +28,7 @@ Takes a LoRA adapter through a stream of tasks, with replay timed by a drift clo
 
 commands (each has its own --help):
   tables    turn finished runs into tables, statistics and a report
+  export    copy scores, costs and provenance, with no task text or weights, for publishing
   status    show where each run stands
   stage     fetch the model and the data that a sweep needs
   inspect   audit a stream's data, without loading weights
@@ -36,7 +37,7 @@ commands (each has its own --help):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    commands = {"tables": _tables, "status": _status, "stage": _stage, "inspect": _inspect}
+    commands = {"tables": _tables, "export": _export, "status": _status, "stage": _stage, "inspect": _inspect}
     log_to_console()
     try:
         if arguments and arguments[0] in commands:
@@ -110,6 +111,12 @@ def _tables(arguments: list[str]) -> int:
     from cl_sweep.analysis.command import tables
 
     return tables(arguments)
+
+
+def _export(arguments: list[str]) -> int:
+    from cl_sweep.analysis.export import export
+
+    return export(arguments)
 
 
 def _settings_parser(command: str, description: str, metavar: str = "key=value") -> Parser:

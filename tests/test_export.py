@@ -1,0 +1,62 @@
+import json
+import shutil
+
+import pytest
+from helpers import LEARNS, Study, refusal, settings_of, write
+
+from cl_sweep.cli import main
+from cl_sweep.model.tiny import tiny_folder
+
+
+@pytest.fixture(scope="module")
+def private(tmp_path_factory):
+    """Runs in which all that must not be published has the word 'secret' in it."""
+    root = tmp_path_factory.mktemp("export")
+    for task in "ab":
+        rows = "".join(f"secret {task} {row},secret{row % 2}\n" for row in range(20))
+        write(root / "secret data" / task / "train.csv", f"secret_column,label\n{rows}")
+    model = shutil.copytree(tiny_folder(settings_of().data.cache), root / "secret models" / "mine")
+    study = Study(root / "secret outputs")
+    stream = ("stream=files", f"stream.path={root / 'secret data'}", "stream.name=own", "stream.input=secret_column")
+    study.sweep(*LEARNS, *stream, f"model.path={model}", "method=baseline,gate")
+    return study.output_dir
+
+
+def files(root):
+    return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def test_an_export_has_no_text_weights_or_paths_and_gives_the_same_tables(private, tmp_path):
+    assert main(["export", str(private), str(tmp_path / "public")]) == 0
+    exported = files(tmp_path / "public")
+    assert sorted(name.rpartition("/")[2] for name in exported) == ["result.json"] * 2 + ["trace.jsonl"] * 2
+    assert not [name for name, content in exported.items() if b"secret" in content + name.encode()]
+    for name, source in (("theirs", private), ("ours", tmp_path / "public")):
+        assert main(["tables", str(source), "--out", str(tmp_path / name)]) == 0
+    assert files(tmp_path / "ours") == files(tmp_path / "theirs")
+    assert main(["export", str(private), str(tmp_path / "public")]) == 0
+    assert files(tmp_path / "public") == exported
+
+
+def test_one_run_without_its_trace_and_a_failed_run_is_named(private, tmp_path, capsys):
+    first, second = sorted(shutil.copytree(private, tmp_path / "runs").glob("default/own-*"))
+    assert main(["export", str(first), str(tmp_path / "one"), "--no-traces"]) == 0
+    assert list(files(tmp_path / "one")) == [f"{first.name}/result.json"]
+    (second / "result.json").unlink()
+    write(second / "state.json", json.dumps({"format_version": 1, "state": "failed", "detail": "the cause"}))
+    assert main(["export", str(tmp_path / "runs"), str(tmp_path / "two")]) == 0
+    output = capsys.readouterr().out
+    assert f"Left out, failed: {second.name}" in output and "1 run exported" in output
+
+
+def test_an_export_overwrites_no_run_and_no_other_result(private, tmp_path, capsys):
+    backup = shutil.copytree(private, tmp_path / "backup")
+    assert "a run's own folder" in refusal(capsys, ["export", private, backup])
+    assert files(backup) == files(private)
+    assert "count twice" in refusal(capsys, ["export", private, private / "public"])
+    assert "no finished run" in refusal(capsys, ["export", tmp_path / "nowhere", tmp_path / "public"])
+
+    assert main(["export", str(private), str(tmp_path / "public")]) == 0
+    path = next((tmp_path / "public").rglob("result.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"op": 1}))
+    assert "another result" in refusal(capsys, ["export", private, tmp_path / "public"])
