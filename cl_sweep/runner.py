@@ -58,6 +58,10 @@ def learning_rate(train: TrainSettings, step: int, steps: int) -> float:
     return train.lr * (steps - done) / (steps - train.warmup_steps)
 
 
+def _joined(own: Event, from_schedule: dict[str, float]) -> Event:
+    return own | {key: value for key, value in from_schedule.items() if key not in (*own, "event", "task")}
+
+
 class Runner:
     def __init__(
         self, learner: Learner, tasks: Sequence[EncodedTask], stages: Sequence[Stage], method: Method, prober: Prober
@@ -105,10 +109,7 @@ class Runner:
         step = Step(cursor.step, loss, l2)
         method.penalty.after_step(step)
         decision = method.schedule.after_step(step, self.prober)
-        own = {"step": step.number, "loss": loss, "l2": l2}
-        self._emit(
-            "step", **own | {key: value for key, value in decision.trace.items() if key not in (*own, "event", "task")}
-        )
+        self._emit("step", **_joined({"step": step.number, "loss": loss, "l2": l2}, decision.trace))
         if stage.memory and method.replay:
             cursor.passes_due = decision.passes + (method.replay.closing and step.number == stage.steps)
         self._choose_phase()
@@ -122,7 +123,8 @@ class Runner:
         cursor.pass_losses.append(loss)
         if len(cursor.pass_losses) == count_steps(len(stage.memory), size, replay.epochs):
             self.record.replays.append({"task": stage.name, "step": cursor.step})
-            self._emit("replay", step=cursor.step, examples=len(stage.memory), losses=cursor.pass_losses)
+            own = {"step": cursor.step, "examples": len(stage.memory), "losses": cursor.pass_losses}
+            self._emit("replay", **_joined(own, self.method.schedule.probe_after_replay(self.prober)))
             cursor.passes, cursor.passes_due, cursor.pass_losses = cursor.passes + 1, cursor.passes_due - 1, []
             self.method.schedule.after_replay()
             self._choose_phase()

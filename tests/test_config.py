@@ -52,7 +52,10 @@ def test_values_work_as_typed(arguments, labels):
     assert [run.label for run in plan(*arguments)] == labels
 
 
-@pytest.mark.parametrize(("experiment", "count"), [("table1", 24), ("diagnosis", 56), ("demo", 3), ("controls", 21)])
+@pytest.mark.parametrize(
+    ("experiment", "count"),
+    [("table1", 24), ("diagnosis", 56), ("demo", 3), ("controls", 21), ("measured", 27), ("clock_check", 7)],
+)
 def test_experiments(experiment, count, capsys, tmp_path):
     assert (
         main([f"experiment={experiment}", "model=tiny", "launcher=local", "dry_run=true", f"output_dir={tmp_path}"])
@@ -102,7 +105,12 @@ def test_settings_that_a_method_ignores_make_one_run_and_the_user_is_told(study,
         ("train.lr=${nowhere}", "nowhere"),
         ("~train.lr", "'train.lr' is missing"),
         ("train=3", "train"),
-        ("eval.split=train", "'dev' or 'test'"),
+        ("eval.split=train", "'dev', 'test' or 'holdout'"),
+        ("eval.split=holdout", "data.holdout"),
+        ("eval.split=holdout data.holdout=4 method=forecast", "no row for the probes"),
+        ("method=forecast", "data.holdout"),
+        ("method=forecast data.holdout=4 method.inputs=[KL]", "'kl'"),
+        ("launcher.workers=0", "launcher.workers"),
         ("method=none clock.ladder=[2,1]", "rising list"),
         ("clock.ladder=[1,2", "Cannot read"),
         ("probe.source=heldout", "data.holdout"),

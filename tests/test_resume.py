@@ -74,6 +74,7 @@ def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbe
         "method=random",
         "method=steps",
         "cue=perf clock.scope=stream",
+        "method=forecast data.holdout=8 method.passes=3 probe.interval=1 replay.closing=true",
         "method=end replay.closing=true method.passes=2",
         f"--config-dir {ROOT}/docs/examples/plugin method=falling",
     ],
@@ -203,3 +204,10 @@ def test_a_worker_on_each_device_and_a_crash_stays_alone(study, tmp_path, capfd)
         run.essence() for run in study.sweep("method=uniform,none", "method.match=gate", "study=serial")
     ]
     assert len(on_workers) == 3
+
+
+def test_cpu_workers_share_out_the_cores(study, capfd):
+    cores = len(os.sched_getaffinity(0))
+    runs = study.sweep("method=none,baseline", "launcher.workers=2", "compute.threads=null")
+    assert [run.result["provenance"]["threads"] for run in runs] == [max(1, cores // 2)] * 2
+    assert "[CPU 1] " in capfd.readouterr().out

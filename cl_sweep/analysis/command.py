@@ -8,6 +8,7 @@ from pathlib import Path
 from cl_sweep.analysis import summaries
 from cl_sweep.analysis.comparisons import UNITS, Question, against_baseline, against_references, baseline_label
 from cl_sweep.analysis.folders import read_folders
+from cl_sweep.analysis.foretelling import foretelling
 from cl_sweep.analysis.groups import Group, make_groups
 from cl_sweep.analysis.output import write_files
 from cl_sweep.analysis.render import as_text, beyond_pdflatex
@@ -107,6 +108,7 @@ def _section(group: Group, options: argparse.Namespace) -> Section:
         against_references(group, question),
         summaries.learning(summary),
         summaries.costs(summary),
+        foretelling(group),
     )
     section = Section(group, [table for table in found if table], pictures=[])
     if unusual := beyond_pdflatex(section.tables):

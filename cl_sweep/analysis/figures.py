@@ -1,7 +1,6 @@
 """The figures of one stream. Those of a single run show the first order and seed of each method."""
 
 import io
-import json
 import math
 import textwrap
 import warnings
@@ -139,7 +138,7 @@ def _read_steps(run: Run, problems: list[str]) -> pd.DataFrame | None:
         return None
     steps: list[dict[str, Any]] = []
     try:
-        for event in map(json.loads, run.folder.trace_path.read_bytes().splitlines()):
+        for event in run.folder.read_trace():
             if event["event"] == "step":
                 steps.append(event | {"passes": 0})
             elif event["event"] == "replay":

@@ -75,6 +75,10 @@ class Schedule(Stateful):
     def after_replay(self) -> None:
         pass
 
+    def probe_after_replay(self, prober: "Prober") -> dict[str, float]:
+        """A chance to measure what a pass did. The values join its line of the trace."""
+        return {}
+
     def end_task(self, stage: Stage) -> list[str]:
         """Warnings about the task that has just ended."""
         return []

@@ -98,3 +98,8 @@ def log_result(result: dict[str, Any]) -> None:
     schedule = result["schedule"]
     for cue, count in schedule.get("moved_the_clock", {}).items():
         log.info("The %s cue moved the clock at %d of %d probe steps.", cue, count, schedule["probe_steps"])
+    for target, line in schedule["predictors"].items() if {"predicts", "predictors"} <= schedule.keys() else ():
+        terms = "".join(
+            f" {'-' if slope < 0 else '+'} {abs(slope):.3f} {name}" for name, slope in line["slopes"].items()
+        )
+        log.info("From %d true values: %s = %.3f%s", line["truths"], target, line["intercept"], terms)

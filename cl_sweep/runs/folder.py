@@ -110,6 +110,9 @@ class RunFolder:
         check_format(result.get("format_version") if isinstance(result, dict) else None, self.result_path)
         return result
 
+    def read_trace(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.trace_path.read_bytes().splitlines()]
+
     def write_state(self, state: str, detail: str) -> None:
         write_json(self.state_path, {"format_version": FORMAT_VERSION, "state": state, "detail": detail})
 
