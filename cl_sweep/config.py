@@ -58,7 +58,7 @@ def text_encoding(name: str) -> str:
     return name
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
@@ -68,7 +68,7 @@ Whole = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
 Folder = Annotated[Path, AfterValidator(_absolute)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Ladder = Annotated[Literal["doubling"] | tuple[float, ...], BeforeValidator(_ladder)]
 Part = dict[str, Any]  # a `_target_` and its arguments
 
@@ -316,7 +316,7 @@ class RunSettings:
             )
         if self.eval.split == "holdout":
             if not self.data.holdout:
-                raise UserError("eval.split=holdout needs examples that are set aside: add data.holdout=100, say.")
+                raise UserError("eval.split=holdout needs examples that are set aside: add data.holdout=128, say.")
             if probes_holdout and (self.eval.limit or self.data.holdout) >= self.data.holdout:
                 raise UserError(
                     f"eval.split=holdout would score all of data.holdout={self.data.holdout}, and leave no row for "

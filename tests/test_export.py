@@ -60,3 +60,11 @@ def test_an_export_overwrites_no_run_and_no_other_result(private, tmp_path, caps
     path = next((tmp_path / "public").rglob("result.json"))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"op": 1}))
     assert "another result" in refusal(capsys, ["export", private, tmp_path / "public"])
+
+
+def test_a_path_in_a_plugins_settings_is_pointed_out(private, tmp_path, capsys):
+    result = json.loads(next(private.rglob("result.json")).read_text())
+    result["identity"]["method"]["schedule"]["table"] = "/home/me/steps.json"
+    write(tmp_path / "runs" / "one" / "result.json", json.dumps(result))
+    assert main(["export", str(tmp_path / "runs"), str(tmp_path / "public")]) == 0
+    assert "the copies hold /home/me/steps.json" in capsys.readouterr().out

@@ -1,14 +1,10 @@
-import json
 import random
 
-import numpy as np
-import pandas as pd
 import pytest
 from helpers import LEARNS, Study, hash_of, stage
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cl_sweep.cli import main
 from cl_sweep.replay import Forecast, UniformSteps
 from cl_sweep.replay.predictor import fit_line
 from cl_sweep.replay.prober import Reading
@@ -124,7 +120,7 @@ def test_the_predictor_is_least_squares_shrunk_toward_the_mean():
 
 
 def test_its_identity_is_its_settings():
-    changes = ("seed=42", "method.predicts=forgetting", "method.inputs=[kl]", "method.later=0", "probe.interval=3")
+    changes = ("seed=42", "method.predicts=forgetting", "method.inputs=kl", "method.later=0", "probe.interval=3")
     assert len({hash_of(*FORECAST, change) for change in changes}) == len(changes)
     assert hash_of(*FORECAST, "lambda=4", "clock.speed=2") == hash_of(*FORECAST)
 
@@ -150,27 +146,8 @@ def test_its_probes_change_no_weight(runs):
     assert runs["held"].adapter == runs["uniform"].adapter
 
 
-def test_the_foretelling_table_finds_the_signal_and_credits_no_other(runs, tmp_path, capsys):
-    noise = np.random.default_rng(0)
-    [template, *_] = [line for line in runs["forecast"].steps if "forecast_forgetting" in line]
-    for seed in range(3):
-        lines, loss = [], 0.0
-        for _ in range(200):
-            line = template | {key: noise.normal() for key in template if key.startswith(("input_", "forecast_"))}
-            # l2 only repeats the step count.
-            lines.append(line | {"probe_loss": loss, "probe_score": 0, "input_l2": line["input_steps_left"]})
-            loss += line["input_steps_left"] - line["input_kl"]
-        (folder := tmp_path / str(seed)).mkdir()
-        (folder / "result.json").write_text(json.dumps(runs["forecast"].result | {"seed": seed}))
-        (folder / "trace.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    assert main(["tables", str(tmp_path)]) == 0
-    table = pd.read_csv(tmp_path / "tables" / "foretelling.csv").set_index("signal")
-    assert set(table["outcome"]) == {"loss rise"} and set(table["readings"]) == {597}
-    assert list(table["r2"][["step count", "l2", "kl", "entropy"]]) == pytest.approx([0.5, 0.5, 0.5, 0], abs=0.08)
-    assert list(table["gain"][["l2", "entropy", "forecast"]]) == pytest.approx([0, 0, 0], abs=0.01)
-    assert table["r2"]["step count"] + table["gain"]["kl"] == pytest.approx(1)
-    assert table["correlation"]["kl"] < -0.6 and table["helped"]["kl"] == 3
-
-    (tmp_path / "2" / "trace.jsonl").unlink()
-    assert main(["tables", str(tmp_path)]) == 0
-    assert "trace.jsonl is missing or damaged" in capsys.readouterr().out
+def test_a_run_whose_forecast_came_too_late_says_so(runs, study):
+    late = study.run(*FORECAST, "method.passes=1").result
+    assert late["schedule"]["passes_forecast"] == 0 and "as method=uniform" in late["warnings"][0]
+    timely = runs["forecast"].result
+    assert timely["schedule"]["passes_forecast"] == timely["replay_passes"] - 3 > 0 and not timely["warnings"]

@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 from cl_sweep.model.attention import PaddedAttention
+from cl_sweep.model.kernels import has_onednn
 from cl_sweep.replay import KlCue, PerfCue
 from cl_sweep.replay.prober import Prober
 from cl_sweep.runner import learning_rate
@@ -294,10 +295,14 @@ def test_the_fisher_is_the_mean_squared_gradient_of_the_log_likelihood(folders):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "llama"])
-def test_bf16_on_a_cpu_follows_fp32(folders, monkeypatch, architecture):
+@pytest.mark.parametrize("arranged_up_to", [0, 10**9])
+def test_bf16_on_a_cpu_follows_fp32(folders, monkeypatch, architecture, arranged_up_to):
+    monkeypatch.setattr("cl_sweep.model.kernels.MAX_ARRANGED_WEIGHTS", arranged_up_to)
     monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
     exact = learner_for(folders[architecture], "compute.path=plain")
     rounded = learner_for(folders[architecture], "model.precision=bf16")
+    if has_onednn(torch.bfloat16):
+        assert rounded.engine.model.lm_head.forward.forwards.is_mkldnn == bool(arranged_up_to)
     for batch in (mixed_batch(), mixed_batch()[:1]):  # the arranged weights serve any number of tokens
         (loss, slope), (exact_loss, exact_slope) = gradient(rounded, batch), gradient(exact, batch)
         assert loss == pytest.approx(exact_loss, rel=0.01)

@@ -1,5 +1,7 @@
 """`export`: copies of run folders that can be published, and that `tables` reads as it does the originals."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from cl_sweep.files import user_path, write_atomically, write_json
 from cl_sweep.runs.folder import RunFolder, find_runs
 
 WITHHELD = "(withheld)"
+LOCAL_PATH = re.compile(r'"(~?/[^"]+)"')
 
 
 def export(arguments: list[str]) -> int:
@@ -20,9 +23,10 @@ def export(arguments: list[str]) -> int:
     parser.add_argument("--no-traces", action="store_true", help="leave out trace.jsonl, which some figures need")
     options = parser.parse_args(arguments)
     source, target = options.source.resolve(), options.target.resolve()
-    if target.is_relative_to(source):
+    if target.is_relative_to(source) or source.is_relative_to(target):
         raise UserError(
-            f"{options.target} is in {options.source}, whose runs would count twice. Choose another target."
+            f"One of {options.source} and {options.target} holds the other, so their runs would count twice. "
+            "Choose another target."
         )
 
     runs, problems = read_folders(find_runs(source), rescore=False, metric=None)
@@ -37,6 +41,9 @@ def export(arguments: list[str]) -> int:
         if original.trace_path.is_file() and not options.no_traces:
             write_atomically(copy.trace_path, original.trace_path.read_bytes())
         write_json(copy.result_path, results[original])
+    # Tables tell methods apart by their settings, so these have to stay.
+    for path in dict.fromkeys(LOCAL_PATH.findall(json.dumps(list(results.values())))):
+        print(f"Warning: the copies hold {path}, from a plug-in's settings or summary.")
     print(f"{counted(len(copies), 'run')} exported to {options.target}.")
     return 0
 

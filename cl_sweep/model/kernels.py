@@ -10,6 +10,8 @@ from torch import Tensor, nn
 MIN_WEIGHTS = 100_000
 # A hint for the arrangement of weights, which then serves any number of tokens.
 USUAL_TOKENS = 384
+# Arranged weights are two more copies, so only a small model has them: 1 GB more at most.
+MAX_ARRANGED_WEIGHTS = 250_000_000
 
 
 def has_onednn(dtype: torch.dtype = torch.float32) -> bool:
@@ -27,8 +29,8 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 class _Weights:
     """A frozen layer's weights as the kernel takes them, forwards and backwards."""
 
-    def __init__(self, layer: nn.Linear) -> None:
-        self.layer = layer
+    def __init__(self, layer: nn.Linear, arrange: bool) -> None:
+        self.layer, self.arrange = layer, arrange
 
     @cached_property
     def forwards(self) -> Tensor:
@@ -38,10 +40,8 @@ class _Weights:
     def backwards(self) -> Tensor:
         return self._arranged(self.layer.weight.t())
 
-    @staticmethod
-    def _arranged(weight: Tensor) -> Tensor:
-        # The bf16 kernel would otherwise rearrange them at every call. In fp32 the copy gains too little.
-        if weight.dtype == torch.bfloat16:
+    def _arranged(self, weight: Tensor) -> Tensor:
+        if self.arrange:
             return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), USUAL_TOKENS)
         return weight
 
@@ -62,6 +62,8 @@ class _FrozenLinear(torch.autograd.Function):
 
 def use_cpu_kernels(model: Any) -> None:
     if model.device.type == "cpu" and has_onednn(model.dtype):
+        # The bf16 kernel otherwise rearranges the weights at every call. In fp32 the copies gain too little.
+        arrange = model.dtype == torch.bfloat16 and model.num_parameters() <= MAX_ARRANGED_WEIGHTS
         for layer in model.modules():
             if type(layer) is nn.Linear and not layer.weight.requires_grad and layer.weight.numel() >= MIN_WEIGHTS:
-                layer.forward = _Weights(layer)  # type: ignore[method-assign]
+                layer.forward = _Weights(layer, arrange)  # type: ignore[method-assign, assignment]

@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, validate_call
+from pydantic import BeforeValidator, Field, validate_call
 
-from cl_sweep.config import STRICT, Count, NonNegative, Positive
+from cl_sweep.config import STRICT, Count, NonNegative, Positive, as_list
 from cl_sweep.replay.cues import KlCue, PerfCue
 from cl_sweep.replay.pacing import Window, share_to_spend, windows
 from cl_sweep.replay.predictor import Line, fit_line
@@ -38,6 +38,7 @@ class Experience:
     """All that lasts for the stream: each reading's inputs, and the true values that followed some of them."""
 
     readings: list[list[float]] = field(default_factory=list)
+    passes_forecast: int = 0  # those placed once the predictor was trained
     decisions: list[int] = field(default_factory=list)  # the readings after a step, and not after a pass
     truths: dict[str, dict[int, float]] = field(default_factory=lambda: {target: {} for target in TARGETS})
 
@@ -50,7 +51,7 @@ class Forecast(Schedule):
     def __init__(
         self,
         predicts: Target,
-        inputs: Annotated[tuple[Input, ...], Field(min_length=1)],
+        inputs: Annotated[tuple[Input, ...], Field(min_length=1), BeforeValidator(as_list)],
         shrinkage: Positive,
         earlier: NonNegative,
         later: NonNegative,
@@ -83,6 +84,7 @@ class Forecast(Schedule):
             passes = int(self._is_among_the_best(unspent))
         self.experience.decisions.append(len(self.experience.readings) - 1)
         at.spent += passes
+        self.experience.passes_forecast += passes * is_trained
         return Decision(passes, trace)
 
     def probe_after_replay(self, prober: Prober) -> dict[str, float]:
@@ -141,7 +143,7 @@ class Forecast(Schedule):
             }
             for target, line in self._lines().items()
         }
-        return {"predicts": self.target, "predictors": predictors}
+        return {"predicts": self.target, "passes_forecast": self.experience.passes_forecast, "predictors": predictors}
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": asdict(self.position), "experience": asdict(self.experience)}

@@ -64,6 +64,12 @@ def make_result(
         warnings.append(
             f"method={settings.method.name} should replay, but never did, so this result says nothing about replay."
         )
+    schedule = runner.method.schedule.summary()
+    if schedule.get("passes_forecast") == 0 and record.replays:
+        warnings.append(
+            "The forecast was trained too late to place any pass, so they all fell as method=uniform places them. "
+            "Raise method.passes, or use a longer stream."
+        )
     return {
         "format_version": FORMAT_VERSION,
         "hash": run.hash,
@@ -82,7 +88,7 @@ def make_result(
         "bwt": backward_transfer(record.scores),
         "replays": record.replays,
         "replay_passes": len(record.replays),
-        "schedule": runner.method.schedule.summary(),
+        "schedule": schedule,
         "cost": {kind: asdict(cost) for kind, cost in (runner.costs | {"probe": runner.prober.cost}).items()},
         "warnings": warnings,
         "data": data,

@@ -28,12 +28,15 @@ class Place:
 
 
 def run_locally(runs: Sequence[PlannedRun], stop: StopRequest) -> None:
-    devices = _devices(runs)
+    devices, workers = _devices(runs), runs[0].settings.launcher.workers
+    if workers > 1 and (devices or _may_use_a_gpu(runs)):
+        log.warning("launcher.workers is for a CPU, and is ignored here. With compute.device=cpu it applies.")
+        workers = 1
     if devices and len(runs) > 1:
         log.info("A worker runs on each of these GPUs: %s.", ", ".join(devices))
         _run_on_workers(runs, [Place(f"GPU {device}", gpu=device) for device in devices], stop)
         return
-    if not devices and (workers := runs[0].settings.launcher.workers) > 1:
+    if workers > 1:
         # However few runs are left, since another thread count would round differently.
         threads = max(1, len(os.sched_getaffinity(0)) // workers)
         log.info("Up to %d runs at once.", workers)
@@ -59,6 +62,14 @@ def _devices(runs: Sequence[PlannedRun]) -> Sequence[str]:
     count = torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+def _may_use_a_gpu(runs: Sequence[PlannedRun]) -> bool:
+    if all(run.settings.compute.device == "cpu" for run in runs):
+        return False
+    import torch
+
+    return torch.cuda.device_count() > 0
 
 
 class Worker:

@@ -1,0 +1,101 @@
+"""The foretelling table, on traces in which we know what foretells what."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import Study, write
+
+from cl_sweep.analysis.foretelling import CUES
+from cl_sweep.cli import main
+
+TASKS = ["animal", "place", "mood"]
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    return Study(tmp_path_factory.mktemp("foretelling")).run("method=forecast", "data.holdout=8").result
+
+
+@pytest.fixture
+def table(result, tmp_path):
+    def of(traces, outcome):
+        """`traces` are by order and seed."""
+        for (order, seed), lines in traces.items():
+            changes = {"order": order, "seed": seed}
+            write(tmp_path / f"{order}-{seed}" / "result.json", json.dumps(result | changes))
+            write(tmp_path / f"{order}-{seed}" / "trace.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+        assert main(["tables", str(tmp_path)]) == 0
+        if (path := tmp_path / "tables" / "foretelling.csv").exists():
+            return pd.read_csv(path).query("outcome == @outcome").set_index("signal")
+        return None
+
+    return of
+
+
+def trace(seed, loss, steps=150, target="forgetting"):
+    """Readings whose signals are noise. `loss` gives the next probe loss from the readings so far."""
+    noise, lines = np.random.default_rng(seed), []
+    for task in TASKS[1:]:
+        for step in range(1, steps + 1):
+            value = loss(lines, noise) if step > 2 else 0.0
+            line = {"event": "step", "task": task, "step": step, "probe_loss": value, "probe_score": -value}
+            line |= {f"input_{cue}": noise.normal() for cue in CUES} | {f"forecast_{target}": noise.normal()}
+            line |= {"input_steps_left": 1 - step / steps, "input_since_replay": step / steps, "input_loss_rise": value}
+            lines.append(line | ({f"true_{target}": 0} if step > 2 else {}))
+    return lines
+
+
+def seeds(loss, **options):
+    return {(1, seed): trace(seed, loss, **options) for seed in range(3)}
+
+
+@pytest.mark.parametrize("outcome", ["later loss rise", "later score fall"])
+def test_the_signal_is_found_and_no_other_is_credited(table, outcome):
+    found = table(seeds(lambda lines, noise: lines[-1]["probe_loss"] + lines[-2]["input_kl"] + noise.normal()), outcome)
+    assert (found["r2"]["kl"], found["gain"]["kl"]) == pytest.approx((0.5, 0.5), abs=0.05)
+    assert found["correlation"]["kl"] > 0.6 and found["helped"]["kl"] == 3
+    assert found["gain"].drop(["step count", "kl"]).max() < 0.02
+
+
+def test_jitter_foretells_nothing_later(table):
+    traces = seeds(lambda lines, noise: noise.normal())
+    assert table(traces, "later loss rise")["gain"].max() < 0.01
+    assert table(traces, "next loss rise*")["gain"]["loss_rise"] == pytest.approx(0.5, abs=0.05)
+
+
+def test_what_the_place_in_the_stream_tells_is_the_step_counts(table):
+    def loss(lines, noise):
+        last = lines[-1]
+        return last["probe_loss"] + (last["task"] == "mood") + np.log(last["step"]) + 0.1 * noise.normal()
+
+    found = table(seeds(loss), "next loss rise*")
+    assert found["r2"]["step count"] > 0.98 and found["r2"]["loss_rise"] > 0.5 and found["gain"].max() < 0.005
+
+
+def test_a_line_is_judged_on_runs_that_it_was_not_fitted_to(table):
+    traces = {
+        (1, seed): trace(seed, lambda lines, _, slope=slope: lines[-1]["probe_loss"] + slope * lines[-1]["input_kl"])
+        for seed, slope in enumerate((1, 0))
+    }
+    assert table(traces, "next loss rise*")["r2"]["kl"] == pytest.approx(-1, abs=0.2)  # fitted to both: +0.5
+
+
+def test_a_forecast_is_judged_as_it_was_made(table):
+    traces = seeds(lambda lines, _: lines[-1]["probe_loss"] - lines[-1]["forecast_recovery"] / 2, target="recovery")
+    found = table(traces, "loss recovered*")
+    assert found["correlation"]["forecast"] == pytest.approx(1)
+    assert found["r2"]["forecast"] == pytest.approx(0, abs=0.02)  # twice the truth is as far off as 0 is
+
+
+def test_orders_that_begin_alike_count_once_and_what_is_lacking_is_named(table, capsys, tmp_path):
+    def loss(lines, noise):
+        return noise.normal()
+
+    assert table({(1, 0): trace(0, loss), (2, 0): trace(1, loss)}, "next loss rise*") is None
+    assert "later loss rise, later score fall, next loss rise, loss recovered. An outcome" in capsys.readouterr().out
+    assert set(table({(1, 1): trace(2, loss)}, "next loss rise*")["readings"]) == {2 * 2 * 148}
+    (tmp_path / "1-1" / "trace.jsonl").unlink()
+    table({}, "")
+    assert "trace.jsonl is missing or damaged" in capsys.readouterr().out
