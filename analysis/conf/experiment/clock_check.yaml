@@ -14,3 +14,7 @@ eval:
 sweep:
   - stream=standard_cl,long_seq,superni method=baseline,gate
   - stream=standard_cl method=fixed cue=kl lambda=4
+  # Which of our choices do the counts and alpha depend on?
+  - stream=standard_cl method=baseline train.warmup_steps=0
+  - stream=standard_cl method=gate clock.scope=stream
+  - stream=standard_cl method=gate train.lr=3e-3
