@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 from cl_sweep.model.attention import PaddedAttention
-from cl_sweep.model.kernels import has_onednn
+from cl_sweep.model.kernels import has_onednn, use_cpu_kernels
 from cl_sweep.replay import KlCue, PerfCue
 from cl_sweep.replay.prober import Prober
 from cl_sweep.runner import learning_rate
@@ -301,9 +301,34 @@ def test_bf16_on_a_cpu_follows_fp32(folders, monkeypatch, architecture, arranged
     monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
     exact = learner_for(folders[architecture], "compute.path=plain")
     rounded = learner_for(folders[architecture], "model.precision=bf16")
-    if has_onednn(torch.bfloat16):
+    if has_onednn():
         assert rounded.engine.model.lm_head.forward.forwards.is_mkldnn == bool(arranged_up_to)
     for batch in (mixed_batch(), mixed_batch()[:1]):  # the arranged weights serve any number of tokens
         (loss, slope), (exact_loss, exact_slope) = gradient(rounded, batch), gradient(exact, batch)
         assert loss == pytest.approx(exact_loss, rel=0.01)
         assert (slope - exact_slope).norm() < 0.1 * exact_slope.norm()
+
+
+@pytest.mark.skipif(not has_onednn(), reason="these kernels are for x86")
+@pytest.mark.parametrize("arranged_up_to", [0, 10**9])
+@pytest.mark.parametrize("widened", [False, True])
+def test_a_bf16_product_is_the_exact_one_rounded_once(folders, monkeypatch, arranged_up_to, widened):
+    monkeypatch.setattr("cl_sweep.model.kernels.MAX_ARRANGED_WEIGHTS", arranged_up_to)
+    monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
+    if widened:
+        monkeypatch.setattr("cl_sweep.model.kernels.multiplies_bf16", lambda: False)
+    model = AutoModelForCausalLM.from_pretrained(folders["llama"], dtype=torch.bfloat16).requires_grad_(False)
+    layer, generator = model.lm_head, torch.Generator().manual_seed(0)
+
+    def small_whole_numbers(*shape):  # fp32 sums them exactly in any order, and bf16 does not
+        return torch.randint(-99, 100, shape, generator=generator).bfloat16()
+
+    layer.weight.copy_(small_whole_numbers(*layer.weight.shape))
+    layer.bias = torch.nn.Parameter(small_whole_numbers(layer.out_features), requires_grad=False)
+    use_cpu_kernels(model)
+    x, slope = small_whole_numbers(5, layer.in_features).requires_grad_(), small_whole_numbers(5, layer.out_features)
+    output = layer(x)
+    output.backward(slope)
+    assert torch.equal(output, (x.double() @ layer.weight.double().T + layer.bias.double()).bfloat16())
+    assert torch.equal(x.grad, (slope.double() @ layer.weight.double()).bfloat16())
+    assert torch.equal(layer(x.detach()), output)
