@@ -200,6 +200,14 @@ def test_a_first_task_is_not_reused_where_it_could_differ(study, change):
     assert not study.run("method=baseline", change).result["provenance"]["first_task_reused"]
 
 
+def test_a_first_task_is_not_reused_on_another_processor(study, monkeypatch):
+    study.run("method=none", "compute.device=cpu")
+    another = {**torch.cpu.get_capabilities(), "cpu_name": "Another"}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: another)
+    provenance = study.run("method=baseline", "compute.device=cpu").result["provenance"]
+    assert provenance["device"].startswith("CPU (Another, ") and not provenance["first_task_reused"]
+
+
 def test_the_saved_adapter_loaded_by_plain_peft_gives_the_recorded_predictions(runs):
     run = runs["gate"]
     model = AutoPeftModelForCausalLM.from_pretrained(run.path / "adapter").eval()

@@ -21,7 +21,9 @@ def describe_environment(learner: Learner) -> dict[str, Any]:
     if learner.device.type == "cuda":
         device = torch.cuda.get_device_name(learner.device)
     else:
-        device = f"CPU ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+        # By name, since processors with the same vector width can still round differently.
+        processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+        device = f"CPU ({processor}, {torch.backends.cpu.get_cpu_capability()})"
     return {
         "code_version": code_version(),
         "libraries": library_versions(),
