@@ -25,16 +25,23 @@ def layout(value):
     return f"tensor of {value.dim()} dimensions" if isinstance(value, torch.Tensor) else type(value).__name__
 
 
+def released(version, kind):
+    """A release adds a file of its own, so that the earlier ones stay untouched."""
+    files = (FORMATS / str(version)).glob(f"{kind}*.json")
+    return {key: value for path in files for key, value in json.loads(path.read_text()).items()}
+
+
 def checkpoint_layout(study, monkeypatch, method):
+    own = {"end": "method.passes=1", "forecast": "data.holdout=8"}.get(method, "seed=42")
     with stopping_at(monkeypatch, stage=1, step=5):
-        study.main(f"method={method}", "method.passes=1" if method == "end" else "seed=42", f"study={method}")
+        study.main(f"method={method}", own, f"study={method}")
     [folder] = find_runs(study.output_dir / method)
     return layout(load_state(folder.checkpoint_paths()[0]))
 
 
 def test_released_settings_keep_their_hashes():
     """If this fails after adding a key, enter the key in LATER_KEYS."""
-    for arguments, expected in json.loads((FORMATS / "1" / "hashes.json").read_text()).items():
+    for arguments, expected in released(1, "hashes").items():
         assert hash_of(*arguments.replace("EXAMPLES", str(ROOT / "docs" / "examples")).split()) == expected, arguments
 
 
@@ -50,7 +57,7 @@ def test_a_stored_run_is_skipped_listed_rescored_and_drawn(study, capsys):
     assert (study.output_dir / "tables" / "figures" / "1-demo-gate.png").is_file()
 
 
-@pytest.mark.parametrize("method", ["gate", "ewc", "forever", "end"])
+@pytest.mark.parametrize("method", ["gate", "ewc", "forever", "end", "forecast"])
 def test_a_checkpoints_layout_changes_only_with_the_format_version(study, monkeypatch, method):
-    expected = json.loads((FORMATS / str(FORMAT_VERSION) / "checkpoints.json").read_text())[method]
+    expected = released(FORMAT_VERSION, "checkpoints")[method]
     assert checkpoint_layout(study, monkeypatch, method) == expected
