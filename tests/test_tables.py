@@ -183,6 +183,15 @@ def test_other_settings_are_never_averaged_together(tables, forge, change):
     assert [list(pd.read_csv(path)["runs"]) for path in tables.out.glob("*/table1.csv")] == [[1], [1]]
 
 
+def test_runs_of_several_devices_share_a_row_and_the_devices_are_named(tables, forge):
+    forge("a", **{"provenance.device": "H100"})
+    forge("b", order=2, **{"provenance.device": "H100"})
+    assert "Several devices" not in tables(forge.root)
+    forge("c", order=3, **{"provenance.device": "A100"})
+    assert "Several devices: 2 on H100, 1 on A100." in tables(forge.root)
+    assert list(tables.frame("table1")["runs"]) == [3]
+
+
 def test_other_method_settings_or_data_get_rows_of_their_own(tables, forge):
     forge("a")
     forge("b", **{"identity.method.replay.closing": True})

@@ -105,6 +105,7 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
         invalid_labels=stored.invalid_labels,
         costs={"passes": stored.replay_passes, **costs},
         schedule=stored.schedule,
+        device=str(stored.provenance["device"]),
         folder=folder,
     )
 

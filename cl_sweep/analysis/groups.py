@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -65,9 +65,8 @@ def _group(name: str, runs: list[Run]) -> Group:
     kept.sort(key=_table_order)
     keys = ("stream", "label", "order", "seed")
     frame = pd.DataFrame([{key: getattr(run, key) for key in keys} | run.measures() for run in kept])
-    return Group(
-        name, kept, frame.astype({key: float for key in frame.columns if key not in keys}), problems + _missing(kept)
-    )
+    frame = frame.astype({key: float for key in frame.columns if key not in keys})
+    return Group(name, kept, frame, problems + _missing(kept) + _several_devices(kept))
 
 
 def _join_renamed_streams(runs: Sequence[Run]) -> list[str]:
@@ -155,3 +154,11 @@ def _missing(runs: Sequence[Run]) -> list[str]:
                 more = f", and {len(lacks) - MISSING_SHOWN} more" if len(lacks) > MISSING_SHOWN else ""
                 problems.append(f"Missing: {label} on {stream} lacks {', '.join(lacks[:MISSING_SHOWN])}{more}.")
     return problems
+
+
+def _several_devices(runs: Sequence[Run]) -> list[str]:
+    devices = Counter(run.device for run in runs if run.device)
+    if len(devices) < 2:
+        return []
+    shares = ", ".join(f"{number} on {device}" for device, number in devices.most_common())
+    return [f"Several devices: {shares}. They round differently, which alone can move a score; nor do seconds compare."]

@@ -38,6 +38,7 @@ class Run:
     invalid_labels: Matrix | None = None
     costs: dict[str, float] = field(default_factory=dict)
     schedule: dict[str, Any] = field(default_factory=dict)
+    device: str | None = None
     folder: RunFolder | None = None
 
     @property
