@@ -71,6 +71,13 @@ def test_what_is_typed_replaces_an_experiments_axis():
     assert {(run.settings.stream.name, run.settings.order) for run in runs} == {("superni", 1), ("superni", 2)}
 
 
+@pytest.mark.parametrize("experiment", [(), ("experiment=table1",)])
+def test_a_typed_sweep_is_the_one_that_runs(experiment):
+    runs = plan(*experiment, 'sweep=["method=none order=3","method=gate seed=1,2"]')
+    found = [(run.settings.method.name, run.settings.order, run.settings.seed) for run in runs]
+    assert found == [("none", 3, 42), ("gate", 1, 1), ("gate", 1, 2)]
+
+
 def test_settings_that_a_method_ignores_make_one_run_and_the_user_is_told(study, capsys):
     assert study.main("-m", "method=baseline", "lambda=2,4", "cue=kl,perf", "dry_run=true") == 0
     assert "The 4 combinations are 1 distinct run" in capsys.readouterr().out

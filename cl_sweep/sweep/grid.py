@@ -33,7 +33,8 @@ class Grid:
 
 def expand(composer: Composer, arguments: list[str], multirun: bool) -> Grid:
     typed = parse_axes(arguments)
-    grids = [grid for experiment in typed.get("experiment", [None]) for grid in _grids(composer, typed, experiment)]
+    sources = product(*(typed[key] for key in ("experiment", "sweep") if key in typed))
+    grids = [grid for source in sources for grid in _grids(composer, typed, source)]
     is_sweep = multirun or any(named for _, named in grids)
     for key, axis in typed.items():
         if not is_sweep and (len(axis) > 1 or (key, axis[0].value) == ("order", "all")):
@@ -72,18 +73,18 @@ def _point(composer: Composer, choices: tuple[Choice, ...], used: set[str], is_r
     return Point(config, resolved, settings, reference)
 
 
-def _grids(composer: Composer, typed: Axes, experiment: Choice | None) -> list[tuple[Axes, bool]]:
-    """An experiment's grids, in which whatever was typed takes the place of the same key."""
-    if experiment is None:
+def _grids(composer: Composer, typed: Axes, source: tuple[Choice, ...]) -> list[tuple[Axes, bool]]:
+    """The grids of an experiment or a typed `sweep`, in which whatever was typed takes the place of the same key."""
+    if not source:
         return [(typed, False)]
-    typed = typed | {"experiment": [experiment]}
-    lines = composer.compose([experiment])[0].sweep
+    typed = typed | {choice.key: [choice] for choice in source}
+    lines = composer.compose(source)[0].sweep
     if not isinstance(lines, ListConfig) or not all(isinstance(line, str) for line in lines):
-        raise UserError(f"`sweep` of {experiment} should be a list of lines such as '- method=none,gate order=all'.")
+        raise UserError(f"`sweep` of {source[-1]} should be a list of lines such as '- method=none,gate order=all'.")
     try:
         return [(parse_axes(shlex.split(line)) | typed, True) for line in lines] or [(typed, False)]
     except ValueError as error:
-        raise UserError(f"A line of `sweep` in {experiment} has a quote that is not closed.") from error
+        raise UserError(f"A line of `sweep` in {source[-1]} has a quote that is not closed.") from error
 
 
 def _combinations(composer: Composer, axes: Axes) -> Iterator[tuple[Choice, ...]]:
