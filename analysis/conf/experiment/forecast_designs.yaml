@@ -1,6 +1,6 @@
 # @package _global_
 # Three designs of method=forecast, on another seed than the measured study's and on rows held out of train.
-# The one with the highest mean OP becomes the default.
+# The one with the highest mean OP is the one to compare with uniform on the scored split.
 defaults:
   - measured
   - _self_
