@@ -54,7 +54,7 @@ def test_values_work_as_typed(arguments, labels):
 
 @pytest.mark.parametrize(
     ("experiment", "count"),
-    [("table1", 24), ("diagnosis", 56), ("demo", 3), ("controls", 21), ("measured", 27)],
+    [("table1", 24), ("diagnosis", 56), ("demo", 3), ("controls", 21), ("measured", 27), ("measured_forecast", 36)],
 )
 def test_experiments(experiment, count, capsys, tmp_path):
     assert (
