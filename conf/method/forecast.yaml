@@ -5,7 +5,7 @@ label: Forecast
 passes: 6
 match: null
 # What is forecast to time a pass: the loss that it would win back (recovery), or that is about to be lost (forgetting).
-predicts: recovery
+predicts: forgetting
 inputs: [l2, kl, perf, loss_change, loss_rise, entropy, since_replay, steps_left]
 shrinkage: 4
 # How far a pass may move from the uniform timetable, in gaps between passes.
