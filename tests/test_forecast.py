@@ -120,7 +120,7 @@ def test_the_predictor_is_least_squares_shrunk_toward_the_mean():
 
 
 def test_its_identity_is_its_settings():
-    changes = ("seed=42", "method.predicts=forgetting", "method.inputs=kl", "method.later=0", "probe.interval=3")
+    changes = ("seed=42", "method.predicts=recovery", "method.inputs=kl", "method.later=0", "probe.interval=3")
     assert len({hash_of(*FORECAST, change) for change in changes}) == len(changes)
     assert hash_of(*FORECAST, "lambda=4", "clock.speed=2") == hash_of(*FORECAST)
 
@@ -130,7 +130,10 @@ def runs(tmp_path_factory):
     study = Study(tmp_path_factory.mktemp("forecast"))
     options = (*LEARNS, "data.holdout=8", "probe.interval=1", "method.match=baseline")
     found = {run.result["method"]: run for run in study.sweep(*options, "method=uniform,forecast")}
-    return found | {"held": study.run(*options, "method=forecast", "method.earlier=0", "method.later=0")}
+    return found | {
+        "held": study.run(*options, "method=forecast", "method.earlier=0", "method.later=0"),
+        "recovery": study.run(*options, "method=forecast", "method.predicts=recovery"),
+    }
 
 
 def test_a_run_spends_its_references_passes_and_counts_its_probes(runs):
@@ -139,7 +142,7 @@ def test_a_run_spends_its_references_passes_and_counts_its_probes(runs):
     assert result["cost"]["replay"]["tokens"] == reference["cost"]["replay"]["tokens"]
     assert result["cost"]["probe"]["tokens"] > 0 == reference["cost"]["probe"]["tokens"]
     assert result["schedule"]["predictors"]["recovery"]["truths"] == result["replay_passes"]
-    assert "true values: recovery = " in (runs["forecast"].path / "run.log").read_text()
+    assert "true values: forgetting = " in (runs["forecast"].path / "run.log").read_text()
 
 
 def test_its_probes_change_no_weight(runs):
@@ -147,7 +150,7 @@ def test_its_probes_change_no_weight(runs):
 
 
 def test_a_run_whose_forecast_came_too_late_says_so(runs, study):
-    late = study.run(*FORECAST, "method.passes=1").result
+    late = study.run(*FORECAST, "method.predicts=recovery", "method.passes=1").result
     assert late["schedule"]["passes_forecast"] == 0 and "as method=uniform" in late["warnings"][0]
-    timely = runs["forecast"].result
+    timely = runs["recovery"].result
     assert timely["schedule"]["passes_forecast"] == timely["replay_passes"] - 3 > 0 and not timely["warnings"]
