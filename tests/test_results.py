@@ -29,10 +29,22 @@ def test_every_stored_run_is_read(tmp_path):
 
 
 def test_the_docs_show_rows_that_the_runs_give(tmp_path):
-    rebuilt = rebuild(tmp_path / "study", RESULTS.glob("measured/*seed42*"))
+    study = [run for run in RESULTS.glob("measured/*seed42*") if "-as-baseline-" not in run.name]
+    rebuilt = rebuild(tmp_path / "study", study)
+    rebuilt |= rebuild(tmp_path / "forecast", RESULTS.glob("measured/*baseline*"), "--baseline", "uniform")
     for page in ("README.md", "docs/results.md"):
         shown = table_rows(ROOT / page, "| standard_cl |")
         assert shown and not shown - rebuilt, page
+
+
+def test_the_docs_show_what_foretells_forgetting(tmp_path):
+    rebuild(tmp_path, RESULTS.glob("measured/*forecast*"))
+    signals = pd.read_csv(tmp_path / "foretelling.csv").groupby("signal")
+    rows = table_rows(ROOT / "docs" / "results.md", "| `")
+    assert len(signals) == 8
+    for signal, outcomes in signals:
+        cells = " | ".join(f"{value:+.2f}" for value in outcomes["r2" if signal == "step count" else "gain"])
+        assert f"| `{signal}` | {cells} |" in rows
 
 
 def test_the_docs_show_the_clock_checks_counts():
