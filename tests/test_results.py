@@ -43,7 +43,7 @@ def test_the_docs_show_what_foretells_forgetting(tmp_path):
     rows = table_rows(ROOT / "docs" / "results.md", "| `")
     assert len(signals) == 8
     for signal, outcomes in signals:
-        cells = " | ".join(f"{value:+.2f}" for value in outcomes["r2" if signal == "step count" else "gain"])
+        cells = " | ".join(f"{value:+z.2f}" for value in outcomes["r2" if signal == "step count" else "gain"])
         assert f"| `{signal}` | {cells} |" in rows
 
 
