@@ -1,9 +1,7 @@
 """The runs in analysis/results, and the docs that quote them."""
 
-import json
-
 import pandas as pd
-from helpers import ROOT
+from helpers import ROOT, Finished
 
 from cl_sweep.cli import main
 
@@ -48,7 +46,7 @@ def test_the_docs_show_what_foretells_forgetting(tmp_path):
 
 
 def test_the_docs_show_the_clock_checks_counts():
-    results = [json.loads(path.read_bytes()) for path in RESULTS.glob("clock_check/*/result.json")]
+    results = [Finished(path.parent).result for path in RESULTS.glob("clock_check/*/result.json")]
     rows = table_rows(ROOT / "docs" / "results.md", ("| `standard_cl` |", "| `long_seq` |", "| `superni` |"))
     measured = {
         (f"`{result['stream']}`", str(result["replay_passes"]), f"{alpha:.2f}" if alpha else "")
