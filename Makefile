@@ -10,6 +10,8 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	@# Apart, for the one test that needs it: wherever PEFT finds it, it imports it, which takes a second.
+	$(BIN)/python -m pip install --quiet -c constraints.txt --no-deps --upgrade --target $(VENV)/4bit bitsandbytes
 	touch $@
 
 demo: $(READY)
@@ -32,4 +34,4 @@ bench-gpu: $(READY)
 
 # Pins what is installed now. Without its build suffix, the pin of torch fits CPU and CUDA builds alike.
 constraints:
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | grep -Ev '^(nvidia-|cuda-|triton)' > constraints.txt
+	PYTHONPATH=$(VENV)/4bit $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | grep -Ev '^(nvidia-|cuda-|triton)' > constraints.txt

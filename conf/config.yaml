@@ -19,7 +19,27 @@ dry_run: false
 # Free-form, for W&B and the results. They are no part of a run's identity.
 tags: []
 
+train:
+  lr_schedule: linear
+  beta2: 0.999
+
+stream:
+  # Tasks that are evaluated before the stream and after each task, and never trained on.
+  held_out: null
+  # Epochs by task, in place of the recipe's. A train.epochs that you type sets them aside.
+  epochs: null
+
+model:
+  quantization: null
+
+# Here and in `data`, null is the stream's own.
+eval:
+  references: best
+  normalize: null
+
 data:
+  template: null
+  cut: null
   mirror: ${oc.env:CL_SWEEP_DATA_MIRROR,null}
   cache_dir: ${oc.env:CL_SWEEP_CACHE,null}
 
@@ -43,9 +63,11 @@ compute:
   cuda_graphs: false
   fused_optimizer: false
   deterministic: false
+  gradient_checkpointing: false
 
 checkpoint:
   seconds: 300
+  keep_adapters: false
 
 wandb:
   mode: disabled

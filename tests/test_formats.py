@@ -35,7 +35,7 @@ def released(version, kind):
 
 def test_released_settings_keep_their_hashes():
     """If this fails after adding a key, enter the key in LATER_KEYS."""
-    for arguments, expected in (released(1, "hashes") | released(2, "hashes")).items():
+    for arguments, expected in (released(1, "hashes") | released(2, "hashes") | released(3, "hashes")).items():
         assert hash_of(*arguments.replace("EXAMPLES", str(ROOT / "docs" / "examples")).split()) == expected, arguments
 
 

@@ -152,7 +152,7 @@ def test_a_fault_is_reported_with_file_row_and_cause(study, tmp_path, capsys, mo
     ("files", "override", "words"),
     [
         ([], "seed=1", "holds no tasks"),
-        (["a/train.csv", "b/test.csv"], "seed=1", "b has no train file"),
+        (["a/test.csv", "b/test.csv"], "seed=1", "no task to train on"),
         (["a/train.csv", "b/data.csv"], "seed=1", "b has no train file"),
         (["a/train.csv", "a/train.tsv"], "seed=1", "Keep one"),
         (["a/train.csv", "a/test.xlsx"], "seed=1", "test.xlsx cannot be read"),
@@ -162,7 +162,7 @@ def test_a_fault_is_reported_with_file_row_and_cause(study, tmp_path, capsys, mo
         (["a/train.csv"], "stream.orders=[a,b]", "no task 'b'"),
         (["a/train.csv"], "stream.tasks.b.metric=rouge_l", "no task 'b'"),
         (["a/train.csv"], "stream.tasks.a.metrik=rouge_l", "Did you mean 'metric'"),
-        (["a/train.csv"], "stream.metric=bleu", "'exact_match' or 'rouge_l'"),
+        (["a/train.csv"], "stream.metric=bleu", "no metric 'bleu'"),
         (["a/train.csv"], "stream.encoding=klingon", "should be an encoding"),
         (["a/train.csv"], "stream.template=no column", "names no column"),
         (["a/train.csv"], "stream.input=question", "set to read input 'question'"),

@@ -73,7 +73,7 @@ def _describe_rows(task: TextTask, settings: RunSettings) -> list[tuple[str, str
     rows = f"trains on {len(task.train)} of {task.train_rows}, scores {len(task.scored)} of {task.scored_rows}"
     lines = [("rows", rows + (f", holds out {len(task.heldout)}" if task.heldout else "")), ("metric", task.metric)]
     if task.labels:
-        for name, examples in (("labels", task.train), ("  scored", task.scored)):
+        for name, examples in (("labels", task.train or task.scored), ("  scored", task.scored)):
             counts = Counter(dict.fromkeys(task.labels, 0))
             counts.update(example.references[0] for example in examples)
             shares = [f"{label} {count / len(examples):.0%}" for label, count in counts.most_common(LABELS_SHOWN)]
@@ -92,7 +92,7 @@ def _describe_tokens(task: EncodedTask, settings: RunSettings, tokenizer: Any) -
     def cut(examples: Sequence[Example]) -> str:
         return f"{sum(example.tokens_cut > 0 for example in examples)} of {len(examples)}"
 
-    examples, first = (*task.train, *task.scored), task.train[0]
+    examples, first = (*task.train, *task.scored), (task.train or task.scored)[0]
     prompts = spread([len(example.prompt) + example.tokens_cut for example in examples])
     lines = [
         ("tokens", f"prompt before cutting: {prompts}; answer: {spread([len(item.answer) for item in examples])}"),

@@ -1,6 +1,8 @@
 """The settings of a run, as validated and frozen dataclasses. The default values live in conf/."""
 
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,7 +19,6 @@ from cl_sweep.config.fields import (
     address_or_folder,
     folder_name,
     settings,
-    text_encoding,
 )
 from cl_sweep.config.launcher import LauncherSettings
 from cl_sweep.config.method import (
@@ -28,41 +29,18 @@ from cl_sweep.config.method import (
     ProbeSettings,
     ReplaySettings,
 )
+from cl_sweep.config.stream import StreamSettings
 from cl_sweep.errors import UserError
 
 
-@settings
-class DatasetSettings:
-    path: str
-    name: str | None = None
-    revision: str | None = None
-
-
-@settings
-class OwnTaskSettings:
-    files: dict[str, tuple[Path, ...]] = Field(default_factory=dict)
-    labels_file: Path | None = None
-    dataset: DatasetSettings | None = None
-    splits: dict[str, str] = Field(default_factory=dict)  # the dataset's own names for them
-    instruction: str | None = None
-    metric: Literal["exact_match", "rouge_l"] | None = None
-    input: str | None = None
-    template: str | None = None
-    output: str | None = None
-    encoding: Annotated[str, AfterValidator(text_encoding)] = "utf-8-sig"
-    quotes: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.input and self.template:
-            raise UserError("A task takes its input from one column (`input`) or from a `template`. Set only one.")
-
-
-@settings
-class StreamSettings:
-    name: str
-    source: Literal["long_sequence", "superni", "demo", "files"]
-    tasks: dict[str, OwnTaskSettings] = Field(default_factory=dict)
-    orders: Annotated[tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...], Field(min_length=1)]
+def _template(text: str) -> str:
+    if text in ("plain", "bare", "alpaca", "olora"):
+        return text
+    if text.count("{input}") != 1 or set(re.findall(r"\{(\w+)\}", text)) - {"input", "instruction", "task"}:
+        raise ValueError(
+            "should be plain, bare, alpaca or olora, or a text with {input} once and any of {instruction} and {task}"
+        )
+    return text.replace("\\n", "\n")
 
 
 @settings
@@ -71,6 +49,7 @@ class ModelSettings:
     revision: str | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     chat_template: bool = False
+    quantization: Literal["nf4"] | None = None
 
 
 @settings
@@ -87,6 +66,9 @@ class DataSettings:
     cache_dir: Folder | None
     max_input_tokens: Count
     holdout: Whole
+    # Null is the stream's own.
+    template: Annotated[str, AfterValidator(_template)] | None = None
+    cut: Literal["middle", "left", "right"] | None = None
 
     @property
     def cache(self) -> Path:
@@ -102,6 +84,8 @@ class TrainSettings:
     warmup_steps: Whole
     weight_decay: NonNegative
     clip: Positive
+    lr_schedule: Literal["linear", "constant"] = "linear"
+    beta2: Annotated[NonNegative, Field(lt=1)] = 0.999
 
 
 @settings
@@ -109,12 +93,9 @@ class EvalSettings:
     split: Literal["dev", "test", "holdout"]
     limit: Count | None
     max_new_tokens: Count
-    matrix: Literal["full", "ends"]
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        """The splits of a built-in task that a run reads."""
-        return ("train",) if self.split == "holdout" else ("train", self.split)
+    matrix: Literal["full", "ends", "all"]
+    references: Literal["best", "first"] = "best"
+    normalize: Literal["case", "punctuation", "none"] | None = None  # null is the stream's own
 
 
 @settings
@@ -129,11 +110,13 @@ class ComputeSettings:
     cuda_graphs: bool
     fused_optimizer: bool
     deterministic: bool = False
+    gradient_checkpointing: bool = False
 
 
 @settings
 class CheckpointSettings:
     seconds: NonNegative
+    keep_adapters: bool = False
 
 
 @settings
@@ -179,6 +162,8 @@ class RunSettings:
             )
         if len(set(self.tasks)) < len(self.tasks):
             raise UserError(f"Order {self.order} of stream={self.stream.name} names a task twice; list each once.")
+        if not self.tasks:
+            raise UserError(f"Order {self.order} of stream={self.stream.name} has only held-out tasks. Train on one.")
         method = self.method
         if method.schedule and not (method.memory and method.replay):
             raise UserError(f"method={method.name} has a schedule, so it needs `memory` and `replay` too.")
@@ -201,7 +186,21 @@ class RunSettings:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        return self.stream.orders[self.order - 1]
+        """Those that are trained on."""
+        return tuple(task for task in self.stream.orders[self.order - 1] if task not in (self.stream.held_out or ()))
+
+    @property
+    def held_out(self) -> tuple[str, ...]:
+        """Tuning has to do without them, since they have no rows but those that are evaluated in the end."""
+        return () if self.eval.split == "holdout" else tuple(sorted(set(self.stream.held_out or ())))
+
+    def splits_of(self, task: str) -> tuple[str, ...]:
+        """The files of a built-in task that the run reads."""
+        splits = ("train",) if self.eval.split == "holdout" else ("train", self.eval.split)
+        return splits[1:] if task in self.held_out else splits
+
+    def train_for(self, task: str) -> TrainSettings:
+        return replace(self.train, epochs=(self.stream.epochs or {}).get(task, self.train.epochs))
 
     @property
     def study_dir(self) -> Path:

@@ -42,13 +42,13 @@ class Demo:
         return list(WORDS)
 
     def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
-        return {split: _checksum(task, split) for split in settings.eval.files}
+        return {split: _checksum(task, split) for split in settings.splits_of(task)}
 
     def load(self, settings: RunSettings, task: str, checksums: dict[str, str]) -> TextTask:
         split = settings.eval.split
         train, scored = _rows(task, "train"), _rows(task, split) if split in ROWS else ()
         empty = TextTask(task, INSTRUCTIONS[task], "exact_match", label_set(train))
-        return select_rows(empty, train, len(train), scored, len(scored), Selection.of(settings))
+        return select_rows(empty, train, len(train), scored, len(scored), Selection.of(settings, task))
 
 
 @cache

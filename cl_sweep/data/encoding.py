@@ -1,15 +1,15 @@
-"""The one template for training, probing and scoring, and its token ids."""
+"""From a task's text to the token ids that the model reads."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cl_sweep.data.tasks import TextExample, TextTask
+from cl_sweep.data.templates import Frame, frame_of
 from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric, score_answer
 from cl_sweep.seeds import derive_seed
 
-ANSWER_MARK = "\nAnswer:"
 LABEL_SLACK_TOKENS = 2
 
 
@@ -27,10 +27,15 @@ class Example:
     tokens_cut: int = 0
     task: str = ""
     input: str = ""  # as text, with any instruction of its own, before any cut
+    whole_prompt: str = ""  # where a benchmark gives its metric this, and not the input
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.answer)
+
+    @property
+    def source(self) -> str:
+        return self.whole_prompt or self.input
 
     def short_input(self, characters: int) -> str:
         """Without its middle, since questions and candidate answers stand at either end."""
@@ -39,7 +44,7 @@ class Example:
         return self.input[:head] + self.input[head + excess :] if excess > 0 else self.input
 
     def score(self, output: str) -> float:
-        return score_answer(self.metric, output, self.references)
+        return score_answer(self.metric, output, self.references, self.source)
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,13 @@ class EncodedTask:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, max_input_tokens: int, max_new_tokens: int, context: int | None, chat: bool = False
+        self,
+        tokenizer: Any,
+        max_input_tokens: int,
+        max_new_tokens: int,
+        context: int | None,
+        chat: bool = False,
+        has_encoder: bool = False,
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise UserError("The model's tokenizer has no eos token, so an answer could never end. Use another model.")
@@ -63,12 +74,14 @@ class Encoder:
         self.max_input_tokens = max_input_tokens
         self.max_new_tokens = max_new_tokens
         self.context = context
-        # The text between input and answer, and the ids around the prompt's text.
-        self.mark, self.answer_lead = ("", "") if chat else (ANSWER_MARK, f"{ANSWER_MARK} ")
-        self.opening, self.closing = self._chat_frame() if chat else (self._leading_specials(), ())
+        self.chat, self.has_encoder = chat, has_encoder
+        # The ids around the prompt's text.
+        self.opening, self.closing = self._chat_frame() if chat else self._specials()
 
     def encode_task(self, task: TextTask) -> EncodedTask:
-        budget = max(map(len, self._answers(task.labels))) + LABEL_SLACK_TOKENS if task.labels else self.max_new_tokens
+        budget = self.max_new_tokens
+        if task.labels:
+            budget = max(map(len, self._answers(task.labels, self._frame(task)))) + LABEL_SLACK_TOKENS
         train, scored, heldout = (self._encode(task, rows, budget) for rows in (task.train, task.scored, task.heldout))
 
         def encode(input: str, answer: str) -> Example:
@@ -89,10 +102,11 @@ class Encoder:
             )
         return Example("prompt", prompt, 0, (self.tokenizer.eos_token_id,), max_new_tokens, ("",), "exact_match")
 
-    def _leading_specials(self) -> tuple[int, ...]:
-        """A bos token, if the model expects one. What the tokenizer appends would end the prompt, and is left out."""
+    def _specials(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A bos token, if the model expects one. An eos token after the prompt is for an encoder only."""
         marked, bare = self.tokenizer("a")["input_ids"], self._tokenize(["a"])["input_ids"][0]
-        return tuple(marked[: marked.index(bare[0])])
+        start = marked.index(bare[0])
+        return tuple(marked[:start]), tuple(marked[start + len(bare) :] if self.has_encoder else ())
 
     def _chat_frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Rendered around a stand-in, so that only the template's own special tokens are read as such."""
@@ -112,13 +126,20 @@ class Encoder:
         opening, closing = self.tokenizer([before, after], add_special_tokens=False)["input_ids"]
         return tuple(opening), tuple(closing)
 
+    def _frame(self, task: TextTask, own_instruction: str = "", has_input: bool = True) -> Frame:
+        # A chat template has its own mark before the answer.
+        template = "bare" if self.chat and task.template == "plain" else task.template
+        frame = frame_of(template, task, own_instruction, has_input)
+        return replace(frame, space="") if self.chat else frame
+
     def _encode(self, task: TextTask, examples: Sequence[TextExample], budget: int) -> tuple[Example, ...]:
         if not examples:
             return ()
-        heads = ["".join(f"{part}\n" for part in (task.instruction, item.instruction) if part) for item in examples]
+        frames = [self._frame(task, item.instruction, bool(item.input)) for item in examples]
+        heads = [frame.head for frame in frames]
         # Whole prompts are tokenised, so an uncut one has the ids that anybody's tokenizer call gives it.
-        prompts = self._tokenize([head + item.input + self.mark for head, item in zip(heads, examples, strict=True)])
-        answers = self._answers([example.references[0] for example in examples])
+        prompts = self._tokenize([at.head + item.input + at.mark for at, item in zip(frames, examples, strict=True)])
+        answers = self._answers([example.references[0] for example in examples], self._frame(task))
         encoded = []
         for example, head, ids, spans, answer in zip(
             examples, heads, prompts["input_ids"], prompts["offset_mapping"], answers, strict=True
@@ -128,9 +149,9 @@ class Encoder:
             inside = [at for at, (a, b) in enumerate(spans) if a >= len(head) and b <= len(head) + len(example.input)]
             excess = max(0, len(inside) - self.max_input_tokens)
             if excess:
-                # Questions and candidate answers stand at either end of an input, so its middle goes.
-                middle = inside[(self.max_input_tokens + 1) // 2]
-                ids = ids[:middle] + ids[middle + excess :]
+                kept_before = {"left": 0, "middle": (self.max_input_tokens + 1) // 2, "right": self.max_input_tokens}
+                start = inside[kept_before[task.cut]]
+                ids = ids[:start] + ids[start + excess :]
             item = Example(
                 id=example.id,
                 prompt=(*self.opening, *ids, *self.closing),
@@ -142,6 +163,7 @@ class Encoder:
                 tokens_cut=excess,
                 task=task.name,
                 input=f"{example.instruction}\n{example.input}" if example.instruction else example.input,
+                whole_prompt="\n".join(filter(None, (task.instruction, example.input))) if task.is_whole_prompt else "",
             )
             self._check_fits(item, example.where or f"Example {example.id} of {task.name}")
             encoded.append(item)
@@ -156,11 +178,13 @@ class Encoder:
                 f"context of {self.context}. {way_out}, or lower data.max_input_tokens."
             )
 
-    def _answers(self, texts: Sequence[str]) -> list[list[int]]:
+    def _answers(self, texts: Sequence[str], frame: Frame) -> list[list[int]]:
+        if self.has_encoder or not frame.space:  # without a space, a token could span the mark and the answer
+            return self._tokenize(list(texts))["input_ids"]
         # Tokenised after the mark, because some tokenizers treat a space at the very start differently.
-        batch = self._tokenize([self.answer_lead + text for text in texts])
+        batch = self._tokenize([frame.mark + frame.space + text for text in texts])
         return [
-            [token for token, (_, end) in zip(ids, spans, strict=True) if end > len(self.mark)]
+            [token for token, (_, end) in zip(ids, spans, strict=True) if end > len(frame.mark)]
             for ids, spans in zip(batch["input_ids"], batch["offset_mapping"], strict=True)
         ]
 

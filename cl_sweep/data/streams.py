@@ -1,14 +1,16 @@
 """The tasks of a run, from whichever source its stream names."""
 
+from dataclasses import replace
 from typing import Protocol
 
 from cl_sweep.config.run import RunSettings
-from cl_sweep.data.benchmarks import Benchmark, LongSequence, SuperNI
+from cl_sweep.data.benchmarks import Benchmark, LongSequence, SuperNI, Trace
 from cl_sweep.data.demo import Demo
 from cl_sweep.data.download import needs_network
 from cl_sweep.data.own.source import OwnTasks
-from cl_sweep.data.tasks import TextTask
+from cl_sweep.data.tasks import TextExample, TextTask
 from cl_sweep.errors import UserError, did_you_mean
+from cl_sweep.metrics.registry import check_scale, normalized
 
 Checksums = dict[str, dict[str, str]]  # by task, then by split
 
@@ -28,6 +30,7 @@ class Sources:
         self._by_name: dict[str, Source] = {
             "long_sequence": LongSequence(),
             "superni": SuperNI(),
+            "trace": Trace(),
             "demo": Demo(),
             "files": OwnTasks(),
         }
@@ -36,11 +39,11 @@ class Sources:
         """What identifies each task's content. No benchmark file is downloaded for this."""
         source = self._by_name[settings.stream.source]
         known = source.task_names(settings)
-        for task in settings.tasks:
+        for task in (*settings.tasks, *(settings.stream.held_out or ())):
             if task not in known:
                 hint = did_you_mean(task, known) or f" It has {', '.join(known[:20])}."
                 raise UserError(f"The stream {settings.stream.name} has no task '{task}'.{hint}")
-        return {task: source.checksums(settings, task) for task in settings.tasks}
+        return {task: source.checksums(settings, task) for task in (*settings.tasks, *settings.held_out)}
 
     def yet_to_download(self, settings: RunSettings, checksums: Checksums) -> list[str]:
         if not isinstance(self._by_name[settings.stream.source], Benchmark):
@@ -49,4 +52,25 @@ class Sources:
         return [task for task, ids in checksums.items() if any(needs_network(i, mirror, cache) for i in ids.values())]
 
     def load(self, settings: RunSettings, checksums: Checksums) -> list[TextTask]:
-        return [self._by_name[settings.stream.source].load(settings, *task) for task in checksums.items()]
+        source = self._by_name[settings.stream.source]
+        return [_as_set(source.load(settings, *task), settings) for task in checksums.items()]
+
+
+def _as_set(task: TextTask, settings: RunSettings) -> TextTask:
+    """With the settings that go before a stream's own conventions."""
+
+    def limited(rows: tuple[TextExample, ...]) -> tuple[TextExample, ...]:
+        if settings.eval.references == "best":
+            return rows
+        return tuple(replace(row, references=row.references[:1]) for row in rows)
+
+    check_scale(task.metric, task.scored[0].references, task.scored[0].input)
+    return replace(
+        task,
+        metric=normalized(task.metric, settings.eval.normalize),
+        template=settings.data.template or task.template,
+        cut=settings.data.cut or task.cut,
+        train=limited(task.train),
+        scored=limited(task.scored),
+        heldout=limited(task.heldout),
+    )

@@ -32,6 +32,9 @@ class TextTask:
     train_rows: int = 0  # before any limit
     scored_rows: int = 0
     scored_in_train: int = 0  # scored examples whose input occurs anywhere in the train rows
+    template: str = "plain"
+    cut: str = "middle"  # where a long input loses tokens
+    is_whole_prompt: bool = False  # the files hold instruction and input as one text, and a metric gets it so
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,9 @@ class Selection:
     scores_holdout: bool = False
 
     @staticmethod
-    def of(settings: RunSettings) -> "Selection":
+    def of(settings: RunSettings, task: str) -> "Selection":
+        if task in settings.held_out:
+            return Selection(train_limit=0, holdout=0, eval_limit=settings.eval.limit)
         scores_holdout = settings.eval.split == "holdout"
         return Selection(settings.train.limit, settings.data.holdout, settings.eval.limit, scores_holdout)
 
@@ -61,7 +66,7 @@ def select_rows(
 ) -> TextTask:
     """The choice depends on the task's name alone, so all seeds, orders and methods see the same rows."""
     available = train_rows - selection.holdout
-    if available < 1:
+    if available < 1 and selection.train_limit != 0:
         raise UserError(
             f"data.holdout={selection.holdout} leaves {task.name} nothing to train on: it has {train_rows} rows. "
             "Lower it."

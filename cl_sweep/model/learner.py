@@ -76,8 +76,11 @@ class Learner:
         self.adapter.set_weights(weights)
 
     def new_optimizer(self) -> torch.optim.Optimizer:
-        fused = self.compute.fused_optimizer
-        return torch.optim.AdamW([self.weights], weight_decay=self.train.weight_decay, foreach=False, fused=fused)
+        train, fused = self.train, self.compute.fused_optimizer
+        betas = (0.9, train.beta2)
+        return torch.optim.AdamW(
+            [self.weights], betas=betas, weight_decay=train.weight_decay, foreach=False, fused=fused
+        )
 
     def gradient(
         self, batch: Sequence[Example], dropout_seed: int | None, loss: TokenLoss | None = None

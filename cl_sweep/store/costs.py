@@ -22,3 +22,9 @@ class Cost:
         self.steps += steps
         self.tokens += sum(example.length for example in batch)
         self.seconds += seconds
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.steps + other.steps, self.tokens + other.tokens, self.seconds + other.seconds)
+
+    def __sub__(self, other: "Cost") -> "Cost":
+        return Cost(self.steps - other.steps, self.tokens - other.tokens, self.seconds - other.seconds)

@@ -38,7 +38,7 @@ def _name(event: dict[str, Any]) -> str:
         case "replay":
             return f"the replay after step {event['step']} of {event['task']}"
         case "score":
-            return f"the evaluation of {event['scored']} after {event['task']}"
+            return f"the evaluation of {event['scored']} after {event['task'] or 'no training'}"
         case "warning":
             return f"a warning in {event['task']}"
     return "the run's end"

@@ -14,7 +14,7 @@ from cl_sweep.files import read_note, write_json
 from cl_sweep.store.identity import HASH_LENGTH
 from cl_sweep.store.locks import exclusive, is_held
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RUN_NAME = re.compile(rf".+-[0-9a-f]{{{HASH_LENGTH}}}")
 # Long enough to outlast a `status` that is peeking at the lock.
 LOCK_PATIENCE_SECONDS = 0.5
@@ -112,6 +112,9 @@ class RunFolder:
 
     def predictions_path(self, stage: int, task: int, task_name: str) -> Path:
         return self.path / "predictions" / f"after-{stage + 1:02d}" / f"{task + 1:02d}-{slug(task_name)}.jsonl"
+
+    def sources_path(self, task: int, task_name: str) -> Path:
+        return self.path / "sources" / self.predictions_path(0, task, task_name).name
 
     def task_adapter_path(self, task: int, task_name: str) -> Path:
         return self.adapter_path / f"{task + 1:02d}-{slug(task_name)}"

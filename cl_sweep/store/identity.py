@@ -12,7 +12,16 @@ PROTOCOL_VERSION = 1
 
 # Keys added after the first release, as (section, key), with the value that keeps the old behaviour. At that value
 # they are left out of the identity, so that no finished run is orphaned. A class's section is its `_target_`.
-LATER_KEYS: dict[tuple[str, str], Any] = {("memory", "rule"): None}
+LATER_KEYS: dict[tuple[str, str], Any] = {
+    ("memory", "rule"): None,
+    ("model", "quantization"): None,
+    ("data", "template"): None,
+    ("data", "cut"): None,
+    ("train", "lr_schedule"): "linear",
+    ("train", "beta2"): 0.999,
+    ("eval", "references"): "best",
+    ("eval", "normalize"): None,
+}
 
 HASH_LENGTH = 12
 NAMES = ("label", "added_schedule")  # for people only
@@ -24,6 +33,7 @@ def run_identity(
     model_fingerprint: str,
     code: dict[str, Any],
     reference: dict[str, Any] | None,
+    metric_code: dict[str, str],
 ) -> dict[str, Any]:
     """`code` holds the checksums of the method's plug-ins and the versions of its classes, where it has any."""
     method = {key: value for key, value in asdict(settings.method).items() if value is not None and key not in NAMES}
@@ -31,6 +41,7 @@ def run_identity(
         # All else in the reference's identity is the same as here.
         method.pop("passes", None)
         method["match"] = reference["method"]
+    data, epochs = settings.data, {task: settings.train_for(task).epochs for task in settings.tasks}
     identity = {
         "protocol_version": PROTOCOL_VERSION,
         "seed": settings.seed,
@@ -39,13 +50,18 @@ def run_identity(
             "fingerprint": model_fingerprint,
             "precision": settings.model.precision,
             "chat_template": settings.model.chat_template,
+            "quantization": settings.model.quantization,
         },
         "lora": asdict(settings.lora),
-        "data": {"max_input_tokens": settings.data.max_input_tokens, "holdout": settings.data.holdout},
-        "train": asdict(settings.train),
+        "data": {key: getattr(data, key) for key in ("max_input_tokens", "holdout", "template", "cut")},
+        "train": asdict(settings.train) | {"epochs": epochs if len(set(epochs.values())) > 1 else min(epochs.values())},
         "eval": asdict(settings.eval),
         "method": method | code,
     }
+    if settings.held_out:
+        identity["held_out"] = [{"name": task, "checksums": checksums[task]} for task in settings.held_out]
+    if metric_code:
+        identity["metrics"] = metric_code
     return _canonical(identity, section="")
 
 

@@ -33,7 +33,17 @@ class PlannedRun:
 
     @property
     def checksums(self) -> dict[str, dict[str, str]]:
-        return {task["name"]: task["checksums"] for task in self.identity["tasks"]}
+        return {
+            task["name"]: task["checksums"] for task in (*self.identity["tasks"], *self.identity.get("held_out", ()))
+        }
+
+    @property
+    def plugin_targets(self) -> list[str]:
+        return [*self.identity["method"].get("plugins", ()), *self.identity.get("metrics", ())]
+
+    @property
+    def kept_adapters_path(self) -> Path:
+        return self.folder.path / "adapters"
 
     @property
     def name(self) -> str:

@@ -112,6 +112,8 @@ class Composer:
                     config.pop("schedule", None)
                 elif not _set_key(config, choice):
                     unused.append(choice)
+            if {choice.key for choice in typed if "epochs" in choice.key} == {"train.epochs"}:
+                OmegaConf.update(config, "stream.epochs", None)  # or what was typed would do nothing
             config.hydra = _referable(merged.hydra, settings, choices)
         differing = [choice.key for choice in set_aside if choice.value != "${output_dir}"]
         return Composed(config, groups, merged.hydra, settings, unused, differing, self.files.is_resolved)

@@ -14,7 +14,7 @@ from cl_sweep.train.plugins import own_files
 class FrozenCode:
     def __init__(self, runs: Sequence[PlannedRun], config_dirs: Sequence[Path], root: Path) -> None:
         paths = {path.relative_to(PACKAGE.parent): path for path in source_files()}
-        targets = {target for run in runs for target in run.identity["method"].get("plugins", {})}
+        targets = {target for run in runs for target in run.plugin_targets}
         for target in targets:
             paths |= own_files(target)
         if targets:

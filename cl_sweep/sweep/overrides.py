@@ -66,6 +66,8 @@ def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choic
         raise UserError(f"{key} has no value. Write {key}=VALUE, with no space after the =.")
     if literal := LITERAL_KEY.fullmatch(key):
         return [_literal(prefix, key, text, has_lines=literal[2] == "template")]
+    if key == "data.template" and "{input}" in text:
+        return [_literal(prefix, key, text, has_lines=True)]
     if key == "tags":
         return [Choice(prefix, key, text, _tags(text))]
     is_text = key in TEXT_KEYS or SLURM_TEXT.fullmatch(key)

@@ -18,6 +18,7 @@ from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.grid import Point
 from cl_sweep.train.hooks import unknown_hooks
 from cl_sweep.train.parts import build_parts, code_identity
+from cl_sweep.train.plugins import metric_checksums
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
             model.fingerprint if model else f"{settings.model.path}@{settings.model.revision}",
             code_identity(settings.method),
             reference.identity if reference else None,
+            metric_checksums(settings),
         )
         run_hash, label = digest(identity), build_parts(settings.method).label
         name = f"{_readable_name(settings, label)}-{run_hash if model else '?' * HASH_LENGTH}"
@@ -62,6 +64,9 @@ def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
         return run
 
     asked_for = {id(plan(point)) for point in points}
+    for run in runs.values():
+        if run.settings.checkpoint.keep_adapters and run.folder.is_finished and not run.kept_adapters_path.is_dir():
+            log.warning("%s has finished without checkpoint.keep_adapters. Run it again in another study.", run.name)
     if len(asked_for) < len(points):
         log.info(
             "The %d combinations are %s: the others differ only in settings that cannot change the result, such as "

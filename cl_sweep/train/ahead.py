@@ -15,9 +15,16 @@ from cl_sweep.train.signals import StopRequest
 
 def train_first_task(run: PlannedRun, stop: StopRequest, live: bool) -> bool:
     """True if it was not stopped."""
-    stream = replace(run.settings.stream, orders=(run.settings.tasks[:1],))
-    settings = replace(run.settings, method=MethodSettings(name="none"), stream=stream, order=1)
-    identity = run.identity | {"tasks": run.identity["tasks"][:1]}
+    stream = replace(run.settings.stream, orders=(run.settings.tasks[:1],), held_out=None, epochs=None)
+    settings = replace(
+        run.settings,
+        method=MethodSettings(name="none"),
+        stream=stream,
+        order=1,
+        train=run.settings.train_for(run.settings.tasks[0]),
+        eval=replace(run.settings.eval, matrix="ends"),
+    )
+    identity = run.identity | {"tasks": run.identity["tasks"][:1], "held_out": ()}
     _, runner = load_runner(replace(run, settings=settings, identity=identity))
     path = offer_path(run, describe_environment(runner.learner))
     if path.is_file() and load_state(path):

@@ -1,17 +1,16 @@
 """Takes a run from its checkpoint, or from the start, to its result or to the next request to stop."""
 
 import logging
-import shutil
 import time
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from cl_sweep.errors import UserError
 from cl_sweep.files import write_json
-from cl_sweep.model.adapter import are_equal
 from cl_sweep.model.device import choose_device, choose_precision, deterministic_kernels, unused_gpu_warning
-from cl_sweep.model.saving import save_adapter
 from cl_sweep.store.planned import PlannedRun
+from cl_sweep.train.artifacts import keep_adapter, save_evaluated_adapters, save_sources
 from cl_sweep.train.build import load_runner
 from cl_sweep.train.checkpoint import Checkpoints
 from cl_sweep.train.first_task import SharedFirstTask
@@ -64,9 +63,10 @@ class Attempt:
     def _work(self, stop: StopRequest, live: bool) -> bool:
         tracker, result, was_stopped = Tracker(self.run, self.runner, self.resumed), None, False
         self.runner.listeners += [self.recorder, tracker]
+        if self.run.settings.checkpoint.keep_adapters:
+            self.runner.listeners.append(partial(keep_adapter, self.run, self.runner))
         try:
-            if not self.resumed:
-                self.first_task.take_or_watch()
+            self._share_first_task()
             with Progress(self.runner, live) as progress:
                 self.runner.listeners.append(progress)
                 if self.resumed:
@@ -94,6 +94,7 @@ class Attempt:
                 self.recorder.flush()  # the last steps show how the run went wrong
                 raise
             self.pieces_done += 1
+            self._share_first_task()
             progress.update()
             stage_ended = runner.cursor.phase == "start"
             if stage_ended or time.monotonic() - saved_at >= self.run.settings.checkpoint.seconds:
@@ -104,6 +105,10 @@ class Attempt:
         if not runner.finished:
             self._save()
 
+    def _share_first_task(self) -> None:
+        if (self.runner.cursor.stage, self.runner.cursor.phase) == (0, "start"):
+            self.first_task.take_or_watch()
+
     def _save(self) -> None:
         state = {"runner": state_of(self.runner), "environments": self.environments}
         self.checkpoints.save(state | {"written": asdict(self.recorder.flush())})
@@ -112,7 +117,8 @@ class Attempt:
         run, folder = self.run, self.folder
         self.recorder.flush()
         self.recorder.verify()
-        self._save_adapters()
+        save_evaluated_adapters(run, self.runner, folder.adapter_path)
+        save_sources(run, self.runner)
         result = make_result(run, self.runner, self.data, self.environments)
         write_json(folder.result_path, result)
         folder.tidy()
@@ -121,21 +127,6 @@ class Attempt:
             if warning not in already_shown:
                 log.warning("%s", warning)
         return result
-
-    def _save_adapters(self) -> None:
-        """The weights that were last evaluated: one adapter, or one for each task if they differ."""
-        run, adapter, evaluated = self.run, self.runner.learner.adapter, self.runner.evaluated_weights
-        first = next(iter(evaluated.values()), adapter.snapshot(adapter.weights))
-        if all(are_equal(weights, first) for weights in evaluated.values()):
-            folders = {self.folder.adapter_path: first}
-        else:
-            folders = {self.folder.task_adapter_path(at, run.settings.tasks[at]): evaluated[at] for at in evaluated}
-        shutil.rmtree(self.folder.adapter_path, ignore_errors=True)
-        # A hub name works on any machine; other models are named by their folder.
-        base_model = run.settings.model.path if run.model_revision else str(run.model_folder)
-        for folder, weights in folders.items():
-            with adapter.using(weights):
-                save_adapter(adapter, folder, base_model, run.model_revision)
 
     def _check_precision(self) -> None:
         settings = self.run.settings
@@ -157,6 +148,9 @@ class Attempt:
         for task in self.data.values():
             for note in task["notes"]:
                 log.info("%s", note)
+        if self.run.settings.stream.epochs:
+            epochs = (f"{task.name} {task.train.epochs}" for task in self.runner.stages.tasks)
+            log.info("Epochs, by stream.epochs: %s.", ", ".join(epochs))
         cut = sum(task["cut_train"] + task["cut_scored"] for task in self.data.values())
         if cut:
             total = sum(task["train"] + task["scored"] for task in self.data.values())

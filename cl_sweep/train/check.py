@@ -25,6 +25,7 @@ from cl_sweep.train.signals import StopRequest
 Place = tuple[int, str, bool]  # a stage, a phase, and whether the phase is under way
 
 PHASES = {
+    "zero_shot": "the untrained model's evaluation",
     "start": "a task's start",
     "train": "training",
     "replay": "a replay pass",
@@ -122,11 +123,12 @@ class _StopAtNewPlaces(StopRequest):
             "train": 2 * cursor.step > self.runner.stage.steps,
             "replay": bool(cursor.pass_losses),
             "score": bool(cursor.outputs),
+            "zero_shot": bool(cursor.outputs),
         }
         return cursor.stage, cursor.phase, under_way.get(cursor.phase, False)
 
     def __bool__(self) -> bool:
-        return self.place() not in self.stops and self.place()[:2] != (0, "start")
+        return self.place() not in self.stops and self.place() not in ((0, "start", False), (0, "zero_shot", False))
 
 
 def _work(run: PlannedRun, stops: set[Place] | None = None) -> set[Place]:

@@ -13,6 +13,7 @@ from cl_sweep.model.fingerprint import fingerprint
 from cl_sweep.provenance import code_version
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.parts import code_identity
+from cl_sweep.train.plugins import metric_checksums
 from cl_sweep.train.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,8 @@ def _check_unchanged(run: PlannedRun) -> None:
         != run.identity["model"]["fingerprint"]
     ):
         raise UserError(f"The model in {run.model_folder} has changed since this run was planned. Start it again.")
-    if code_identity(run.settings.method).get("plugins", {}) != run.identity["method"].get("plugins", {}):
+    now = code_identity(run.settings.method).get("plugins", {}), metric_checksums(run.settings)
+    if now != (run.identity["method"].get("plugins", {}), run.identity.get("metrics", {})):
         raise UserError("A plug-in's source has changed since this run was planned. Start it again.")
 
 

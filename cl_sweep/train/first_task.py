@@ -11,7 +11,7 @@ import copy
 import logging
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class SharedFirstTask:
-    """For a run that starts afresh."""
+    """For a run that has yet to begin its first task."""
 
     def __init__(self, run: PlannedRun, runner: Runner, environment: dict[str, Any]) -> None:
         self.runner = runner
@@ -96,6 +96,8 @@ class Witness:
         self.plain_gradient: Tensor | None = None
         self.steps: list[tuple[float, float]] = []
         self.outputs: list[str] = []
+        # The untrained model and other tasks may be evaluated too, and each run does that for itself.
+        self.score_cost, self.score_cost_before = Cost(), replace(runner.costs["score"])
         runner.model.trainer = self
         runner.listeners.append(self._listen)
 
@@ -126,8 +128,9 @@ class Witness:
         return step
 
     def _listen(self, event: Event) -> None:
-        if event["event"] == "score":
+        if event["event"] == "score" and self.runner.column == 0:
             self.outputs = [row["output"] for row in event["predictions"]]
+            self.score_cost = self.runner.costs["score"] - self.score_cost_before
 
     def leave(self) -> dict[str, Any] | None:
         """What other runs can take, if anything."""
@@ -137,7 +140,7 @@ class Witness:
         was_evaluated = _evaluates(runner.evaluated_weights[0], self.weights) and _adapter_is(runner, self.weights)
         if not (self.is_plain and len(self.steps) == runner.stages[0].steps and was_evaluated):
             return None
-        costs = {account: asdict(runner.costs[account]) for account in ("train", "score")}
+        costs = {"train": asdict(runner.costs["train"]), "score": asdict(self.score_cost)}
         optimizer = runner.optimizers["train"].state_dict()  # a method may go on with it in end_task
         return {
             "weights": self.weights,
@@ -230,5 +233,5 @@ def _take(runner: Runner, offer: dict[str, Any]) -> None:
 
     runner.advance()  # the end of the task, where the method may still change what is evaluated
     if _evaluates(runner.weights_to_evaluate(), offer["weights"]):
-        runner.costs["score"] = Cost(**offer["costs"]["score"])
+        runner.costs["score"] += Cost(**offer["costs"]["score"])
         runner.record_score(dict(enumerate(offer["outputs"])))

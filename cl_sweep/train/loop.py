@@ -17,7 +17,7 @@ from cl_sweep.methods import Model
 from cl_sweep.methods.interface.rules import RULES
 from cl_sweep.methods.interface.task import Step
 from cl_sweep.methods.interface.turn import Turn
-from cl_sweep.metrics import exact_match
+from cl_sweep.metrics import score_answer
 from cl_sweep.model.adapter import Snapshot, are_equal
 from cl_sweep.model.learner import Learner
 from cl_sweep.replay.prober import Prober
@@ -40,6 +40,8 @@ def learning_rate(train: TrainSettings, step: int, steps: int) -> float:
     done = step - 1
     if done < train.warmup_steps:
         return train.lr * done / train.warmup_steps
+    if train.lr_schedule == "constant":
+        return train.lr
     return train.lr * (steps - done) / (steps - train.warmup_steps)
 
 
@@ -58,7 +60,7 @@ class Runner:
         self.average = MovingAverage(learner.adapter, ema.decay) if ema and ema.decay else None
         self.prober = Prober(learner, self.schedule.cues, self.settings.probe.kl_count if self.settings.probe else 0)
         self.listeners: list[Callable[[Event], None]] = []
-        self.cursor = Cursor()
+        self.cursor = Cursor(phase="zero_shot" if stages.zero_shot_columns else "start")
         self.record = Record([[None] * len(self.tasks) for _ in stages], [[None] * len(self.tasks) for _ in stages])
         self.costs = {account: Cost() for account in ACCOUNTS}
         self.evaluated_weights: dict[int, Snapshot] = {}  # by column, after the latest stage
@@ -79,6 +81,7 @@ class Runner:
 
     def advance(self) -> None:
         work = {
+            "zero_shot": self._score,
             "start": self._start,
             "train": self._train,
             "replay": self._replay,
@@ -182,7 +185,7 @@ class Runner:
         if self.average:
             kept.append(self.average.snapshot)
         if self.settings.joint:  # it needs all data at once
-            kept += [task.train for task in self.tasks[:-1]]
+            kept += [task.train for task in self.tasks[: len(self.stages.tasks) - 1]]
         examples, size = footprint(kept, self.learner.weights)
         self.record.examples_kept = max(self.record.examples_kept, examples)
         self.record.bytes_kept = max(self.record.bytes_kept, size)
@@ -200,13 +203,20 @@ class Runner:
             )
 
     @property
+    def columns(self) -> Sequence[int]:
+        """Of the tasks that are evaluated now, or at the end of this stage."""
+        return self.stages.zero_shot_columns if self.cursor.phase == "zero_shot" else self.stage.scored_tasks
+
+    @property
     def column(self) -> int:
         """Of the task being evaluated."""
-        return self.stage.scored_tasks[self.cursor.scored]
+        return self.columns[self.cursor.scored]
 
     def weights_to_evaluate(self) -> Snapshot:
         """The method is asked once for each stage and task, even if the run is stopped in between."""
-        column, chosen = self.column, self.evaluated_weights
+        # A task that has not been trained on gets the weights of the latest one that has.
+        latest = len(self.stages.tasks) - 1 if self.settings.joint else self.cursor.stage
+        column, chosen = min(self.column, latest), self.evaluated_weights
         if column not in chosen:
             adapter = self.learner.adapter
             start = self.average.snapshot if self.average else adapter.snapshot(adapter.weights)
@@ -223,14 +233,17 @@ class Runner:
         return chosen[column]
 
     def _score(self) -> None:
-        weights, outputs = self.weights_to_evaluate(), self.cursor.outputs
+        adapter, outputs = self.learner.adapter, self.cursor.outputs
+        weights = (
+            adapter.switched_off() if self.cursor.phase == "zero_shot" else adapter.using(self.weights_to_evaluate())
+        )
         started, examples = time.perf_counter(), self.tasks[self.column].scored
         if not self.unscored:
             batches = scoring_batches(examples, self.learner.score_tokens)
             self.unscored = [rows for rows in batches if any(row not in outputs for row in rows)]
         rows = self.unscored.pop(0)
         batch: Sequence[Example] = [examples[row] for row in rows]
-        with self.learner.adapter.using(weights):
+        with weights:
             outputs.update(zip(rows, self.learner.generate(batch), strict=True))
         self.costs["score"].add(batch, time.perf_counter() - started)
         if not self.unscored:
@@ -243,13 +256,19 @@ class Runner:
             {"id": item.id, "output": outputs[row], "references": item.references, "score": item.score(outputs[row])}
             for row, item in enumerate(task.scored)
         ]
-        score = record.scores[cursor.stage][column] = fmean(row["score"] for row in predictions)
-        if task.labels:
-            record.invalid[cursor.stage][column] = 100 - fmean(exact_match(o, task.labels) for o in outputs.values())
-        self._emit("score", scored=task.name, score=score, predictions=predictions)
+        score, is_untrained = fmean(row["score"] for row in predictions), cursor.phase == "zero_shot"
+        if is_untrained:
+            record.zero_shot[column] = score
+            self._emit("score", task=None, scored=task.name, score=score, predictions=predictions)
+        else:
+            record.scores[cursor.stage][column] = score
+            if task.labels:
+                valid = (score_answer(task.scored[0].metric, output, task.labels) for output in outputs.values())
+                record.invalid[cursor.stage][column] = 100 - fmean(valid)
+            self._emit("score", scored=task.name, score=score, predictions=predictions)
         cursor.scored, cursor.outputs = cursor.scored + 1, {}
-        if cursor.scored == len(self.stage.scored_tasks):
-            self.cursor = Cursor(stage=cursor.stage + 1)
+        if cursor.scored == len(self.columns):
+            self.cursor = Cursor(stage=0 if is_untrained else cursor.stage + 1)
 
     @contextmanager
     def turn(self, kind: str, *position: int) -> Iterator[Turn]:

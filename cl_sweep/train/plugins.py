@@ -14,7 +14,9 @@ from typing import Any
 from hydra.utils import get_object
 
 from cl_sweep.config.method import MethodSettings
+from cl_sweep.config.run import RunSettings
 from cl_sweep.errors import UserError, first_line
+from cl_sweep.metrics.registry import is_own
 from cl_sweep.provenance import LIBRARIES
 
 # Never followed, even where they are installed from a checkout. The result records their versions.
@@ -42,6 +44,13 @@ def targets_of(settings: MethodSettings) -> list[str]:
 
 def plugin_targets(settings: MethodSettings) -> list[str]:
     return [target for target in targets_of(settings) if not target.startswith("cl_sweep.")]
+
+
+def metric_checksums(settings: RunSettings) -> dict[str, str]:
+    """Of the user's own metrics in a run."""
+    own = settings.stream.tasks
+    metrics = {own[task].metric for task in (*settings.tasks, *settings.held_out) if task in own}
+    return {metric: checksum(metric) for metric in sorted(filter(None, metrics)) if is_own(metric)}
 
 
 def checksum(target: str) -> str:

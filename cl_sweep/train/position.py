@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Phase = Literal["start", "train", "replay", "end", "score"]
+Phase = Literal["zero_shot", "start", "train", "replay", "end", "score"]
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Cursor:
 
 @dataclass
 class Record:
-    scores: list[list[float | None]]
+    scores: list[list[float | None]]  # the held-out tasks are the last columns
     invalid: list[list[float | None]]
     replays: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -30,3 +30,4 @@ class Record:
     has_updated: bool = False
     first_stage_reused: bool = False
     first_format: int = 0  # of the checkpoint, if the run began under an earlier format
+    zero_shot: dict[int, float] = field(default_factory=dict)  # by column

@@ -57,7 +57,7 @@ class Progress(AbstractContextManager["Progress"]):
             size = counted(event["examples"], "example")
             log.info("  replay after step %d: a memory of %s, loss %.3f", event["step"], size, fmean(event["losses"]))
         elif event["event"] == "score":
-            log.info("  score on %s: %.1f", event["scored"], event["score"])
+            log.info("  %s on %s: %.1f", "score" if event["task"] else "untrained", event["scored"], event["score"])
         elif event["event"] == "warning":
             log.warning("%s", event["message"])
             self.warnings.append(event["message"])
@@ -73,7 +73,9 @@ class Progress(AbstractContextManager["Progress"]):
         if runner.finished:
             return "saving the result"
         parts = [f"task {cursor.stage + 1}/{len(runner.stages)} {runner.stage.name}"]
-        if cursor.phase == "score":
+        if cursor.phase == "zero_shot":
+            parts = ["before training"]
+        if cursor.phase in ("zero_shot", "score"):
             parts.append(f"evaluating {runner.tasks[runner.column].name}")
         else:
             replaying = " (replaying)" if cursor.phase == "replay" else ""
@@ -91,13 +93,21 @@ class Progress(AbstractContextManager["Progress"]):
 
 
 def log_result(result: dict[str, Any], schedule_lines: list[str]) -> None:
-    rows = [["after", *result["tasks"]]]
-    for stage, scores in zip(result["stages"], result["scores"], strict=True):
-        rows.append([stage, *("" if score is None else f"{score:.1f}" for score in scores)])
+    held_out = result["held_out_scores"]
+    rows = [["after", *result["tasks"], *(f"{task} (held out)" for task in held_out)]]
+    matrix = [result["zero_shot"] or [None] * len(result["tasks"]), *result["scores"]]
+    for at, stage in enumerate(["no training", *result["stages"]]):
+        scores = [*matrix[at], *(column[at] for column in held_out.values())]
+        if any(score is not None for score in scores):
+            rows.append([stage, *("" if score is None else f"{score:.1f}" for score in scores)])
     log.info("Scores:")
     for line in aligned(rows):
         log.info("  %s", line)
     bwt = "undefined" if result["bwt"] is None else f"{result['bwt']:.2f}"
     log.info("OP %.2f, BWT %s, %s", result["op"], bwt, counted(result["replay_passes"], "replay pass", "replay passes"))
+    if result["fwt"] is not None:
+        log.info("Zero-shot forward transfer %+.2f", result["fwt"])
+    if held_out:
+        log.info("Change on the held-out tasks %+.2f", fmean(column[-1] - column[0] for column in held_out.values()))
     for line in schedule_lines:
         log.info("%s", line)

@@ -55,7 +55,8 @@ class Recorder:
 
     def __call__(self, event: Event) -> None:
         if "predictions" in event:
-            path = self.folder.predictions_path(self.runner.cursor.stage, self.runner.column, event["scored"])
+            stage = -1 if self.runner.cursor.phase == "zero_shot" else self.runner.cursor.stage
+            path = self.folder.predictions_path(stage, self.runner.column, event["scored"])
             content = "".join(json.dumps(row) + "\n" for row in event["predictions"]).encode()
             write_atomically(path, content)
             self.written.predictions[str(path.relative_to(self.folder.path))] = hashlib.sha256(content).hexdigest()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cl_sweep.data.tasks import TextTask
-from cl_sweep.metrics import backward_transfer, overall_performance
+from cl_sweep.metrics import backward_transfer, forward_transfer, overall_performance
 from cl_sweep.model.files import model_name
 from cl_sweep.model.learner import Learner
 from cl_sweep.provenance import code_version, library_versions
@@ -76,6 +76,9 @@ def make_result(
     run: PlannedRun, runner: Runner, data: dict[str, Any], environments: list[dict[str, Any]]
 ) -> dict[str, Any]:
     settings, record = run.settings, runner.record
+    count = len(settings.tasks)
+    scores = [row[:count] for row in record.scores]
+    zero_shot = [record.zero_shot[column] for column in range(count)] if settings.eval.matrix == "all" else None
     return {
         "format_version": FORMAT_VERSION,
         "hash": run.hash,
@@ -89,10 +92,16 @@ def make_result(
         "tags": run.folder.tags(),
         "tasks": settings.tasks,
         "stages": [stage.name for stage in runner.stages],
-        "scores": record.scores,
-        "invalid_labels": record.invalid,
-        "op": overall_performance(record.scores),
-        "bwt": backward_transfer(record.scores),
+        "scores": scores,
+        "invalid_labels": [row[:count] for row in record.invalid],
+        "op": overall_performance(scores),
+        "bwt": backward_transfer(scores),
+        "zero_shot": zero_shot,
+        "fwt": forward_transfer(scores, zero_shot) if zero_shot else None,
+        "held_out_scores": {
+            task: [record.zero_shot[column], *(row[column] for row in record.scores)]
+            for column, task in enumerate(settings.held_out, count)
+        },
         "replays": record.replays,
         "replay_passes": len(record.replays),
         "added_schedule": settings.method.added_schedule and settings.method.added_schedule.name,

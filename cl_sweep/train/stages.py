@@ -1,5 +1,6 @@
 """A stream's tasks as the stages that a run goes through, each with its memory, probes and budget of passes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,12 +15,16 @@ from cl_sweep.replay.schedule import Stage
 
 class Stages(list[Stage]):
     def __init__(self, settings: RunSettings, encoded: Sequence[EncodedTask], matched: dict[str, int] | None) -> None:
+        """`encoded` holds the tasks that are trained on, and then the held-out ones."""
         self.method, self.encoded = settings.method, encoded
+        count, matrix = len(encoded) - len(settings.held_out), settings.eval.matrix
+        held_out = tuple(range(count, len(encoded)))
+        self.zero_shot_columns = tuple(range(len(encoded))) if matrix == "all" else held_out
         self.tasks = [
             Task(
                 name=task.name,
                 seed=settings.seed,
-                train=settings.train,
+                train=settings.train_for(task.name),
                 examples=task.train,
                 previous_examples=encoded[index - 1].train if index else (),
                 earlier=tuple(earlier.name for earlier in encoded[:index]),
@@ -27,12 +32,12 @@ class Stages(list[Stage]):
                 labels=task.labels,
                 example=task.encode,
             )
-            for index, task in enumerate(encoded)
+            for index, task in enumerate(encoded[:count])
         ]
         trained = [self._joint_task()] if self.method.joint else self.tasks
         for task in trained:
-            columns = range(len(encoded) if task is trained[-1] else task.index + 1)
-            scored = columns if settings.eval.matrix == "full" or task is trained[-1] else (task.index,)
+            columns = {"all": range(count), "full": range(task.index + 1), "ends": (task.index,)}
+            scored = (*columns["all" if task is trained[-1] else matrix], *held_out)
             budget = self._budget(task, matched)
             self.append(Stage(**vars(task), memory=(), probes=(), budget=budget, scored_tasks=scored))
         memory = self.method.memory
@@ -54,8 +59,11 @@ class Stages(list[Stage]):
         def refuse(input: str, answer: str) -> Example:
             raise UserError("In joint training, task.example cannot tell which task's template to use.")
 
-        examples = [example for task in self.tasks for example in task.examples]
-        return replace(self.tasks[0], name="all tasks", examples=examples, instruction="", labels=(), example=refuse)
+        # Where epochs differ, an example is there as often as it takes to be seen as often as in its own task.
+        epochs = math.gcd(*(task.train.epochs for task in self.tasks))
+        examples = [example for task in self.tasks for example in [*task.examples] * (task.train.epochs // epochs)]
+        first = replace(self.tasks[0], train=replace(self.tasks[0].train, epochs=epochs))
+        return replace(first, name="all tasks", examples=examples, instruction="", labels=(), example=refuse)
 
     def _budget(self, task: Task, matched: dict[str, int] | None) -> int | None:
         """The passes left for the schedule to place. A closing replay is one of the task's passes."""

@@ -10,7 +10,7 @@ from cl_sweep.train.position import Cursor, Record
 
 
 def state_of(runner: Runner) -> dict[str, Any]:
-    is_under_way = not runner.finished and runner.cursor.phase != "start"
+    is_under_way = not runner.finished and runner.cursor.phase not in ("zero_shot", "start")
     stream = {
         "memory": list(runner.memory),
         "draws": runner.memory.draws,

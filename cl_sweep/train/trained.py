@@ -39,7 +39,7 @@ class TrainedModel:
         compute = ComputeSettings(
             device=device, path="auto", threads=None, micro_batch_size=None, score_tokens=None, **FLAGS
         )
-        self._learner = Learner(adapter, tokenizer, TrainSettings(**identity["train"]), compute)
+        self._learner = Learner(adapter, tokenizer, TrainSettings(**identity["train"] | {"epochs": 1}), compute)
         context = getattr(adapter.model.config, "max_position_embeddings", None)
         limits = identity["data"]["max_input_tokens"], identity["eval"]["max_new_tokens"]
         self._encoder = Encoder(tokenizer, *limits, context, identity["model"]["chat_template"])

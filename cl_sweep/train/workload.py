@@ -26,7 +26,8 @@ class Workload:
             for stage in runner.stages
         ]
         scoring = [sum(self.scoring[task] for task in stage.scored_tasks) for stage in runner.stages]
-        self.before = [0.0, *accumulate(map(sum, zip(self.training, scoring, strict=True)))]
+        zero_shot = sum(self.scoring[task] for task in runner.stages.zero_shot_columns)
+        self.before = list(accumulate(map(sum, zip(self.training, scoring, strict=True)), initial=zero_shot))
         self.total = self.before[-1]
 
     def done(self) -> float:
@@ -34,8 +35,10 @@ class Workload:
             return self.total
         cursor, stage = self.runner.cursor, self.runner.stage
         work = self.before[cursor.stage] + self.training[cursor.stage] * cursor.step / stage.steps
-        work += sum(self.scoring[task] for task in stage.scored_tasks[: cursor.scored])
-        current = stage.scored_tasks[cursor.scored]
+        if cursor.phase == "zero_shot":
+            work = 0
+        work += sum(self.scoring[task] for task in self.runner.columns[: cursor.scored])
+        current = self.runner.column
         return work + self.scoring[current] * len(cursor.outputs) / len(self.runner.tasks[current].scored)
 
     def cpu_seconds(self) -> float:

@@ -52,7 +52,7 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
             raise UserError(f"{folder} has both {paths[0].name} and {paths[1].name}. Keep one of them.")
         if (shard := SHARD.search(paths[0].stem)) and int(shard[1]) != len(paths):
             raise UserError(f"{folder} has {len(paths)} of the {int(shard[1])} parts of {split}. Add the others.")
-    if "train" not in readable:
+    if not readable:
         raise UserError(f"{folder} has no train file. A task needs train.csv, train.jsonl or the like: {FORMAT_NAMES}.")
     return dict(readable)
 

@@ -5,14 +5,16 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from cl_sweep.config.run import OwnTaskSettings
+from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.console import counted
 from cl_sweep.data.own.records import TaskSource
 from cl_sweep.data.own.shapes import Shape, choose_shape
 from cl_sweep.data.tasks import Selection, TextExample, TextTask, select_rows
 from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric, exact_match
+from cl_sweep.metrics.registry import EXACT_MATCHES
 from cl_sweep.seeds import shuffled
 
 MAX_LABELS = 200
@@ -35,6 +37,7 @@ class TaskReader:
     def __init__(self, name: str, settings: OwnTaskSettings) -> None:
         self.name, self.settings = name, settings
         self.source = TaskSource(name, settings)
+        self.main_split = "train"  # which settles the columns, the metric and the labels
         self.shapes: dict[str, Shape] = {}
         self.unused_columns: list[str] = []
         self.left_out: dict[str, list[str]] = {}
@@ -45,15 +48,22 @@ class TaskReader:
         # With eval.split=holdout too, so that it trains on the rows that a scored run would.
         candidates = ("dev", "test") if split == "dev" else ("test", "dev")
         scored_split = next((name for name in candidates if name in self.source.splits), None)
-        train = self._survey("train")
-        checksums = {"train": train.checksum}
-        if scored_split:
+        # A held-out task is read as if its evaluated rows were all that it has.
+        is_held_out = selection.train_limit == 0
+        self.main_split = scored_split if is_held_out and scored_split else "train"
+        train = self._survey(self.main_split)
+        checksums = {self.main_split: train.checksum}
+        if is_held_out:
+            why = "is held out" if "train" in self.source.splits else "has no train file"
+            self.notes.append(f"{why}, so it is evaluated and never trained on")
+        if scored_split == self.main_split:
+            scored, train_rows, scored_count = train, 0, train.rows
+            streams: Any = iter(()), self._examples(scored_split)
+        elif scored_split:
             scored = self._survey(scored_split)
             checksums[scored_split] = scored.checksum
             train_rows, scored_count = train.rows, scored.rows
             streams = self._examples("train"), self._examples(scored_split)
-            if split not in (scored_split, "holdout"):
-                self.notes.append(f"has no {split} file, so it is scored on {scored_split}")
         else:
             set_aside = self._seeded_split(train.rows)
             train_rows, scored_count = train.rows - len(set_aside), len(set_aside)
@@ -62,6 +72,8 @@ class TaskReader:
                 (row for at, row in enumerate(self._examples("train")) if at in set_aside),
             )
 
+        if scored_split and split not in (scored_split, "holdout"):
+            self.notes.append(f"has no {split} file, so it is scored on {scored_split}")
         metric, labels = self._metric(train)
         if scored_split:
             self._check_alike(scored_split, scored, labels)
@@ -96,7 +108,7 @@ class TaskReader:
 
     def _shape(self, split: str, columns: tuple[str, ...], where: str) -> Shape:
         shape = choose_shape(columns, self.settings, where)
-        if split == "train" and split not in self.shapes:
+        if split == self.main_split and split not in self.shapes:
             self.unused_columns = [column for column in columns if column and column not in shape.columns]
         self.shapes.setdefault(split, shape)
         return shape
@@ -122,7 +134,7 @@ class TaskReader:
         return survey
 
     def _check_alike(self, split: str, scored: Survey, labels: tuple[str, ...]) -> None:
-        name, train_shape, shape = self.source.name_of(split), self.shapes["train"], self.shapes[split]
+        name, train_shape, shape = self.source.name_of(split), self.shapes[self.main_split], self.shapes[split]
         if shape.instruction != train_shape.instruction:
             raise UserError(
                 f"{name} reads as {'/'.join(shape.columns)}, but train as {'/'.join(train_shape.columns)}. "
@@ -150,27 +162,31 @@ class TaskReader:
         answers, listed, asked = train.answers, self.source.listed_labels(), self.settings.metric
         if listed and (unlisted := sorted(answers.keys() - set(listed))):
             raise UserError(f"{self.settings.labels_file} lacks the label {unlisted[0]!r} of the train file. Add it.")
-        is_named_label = self.shapes["train"].output == "label"
+        is_named_label = self.shapes[self.main_split].output == "label"
         few_and_short = len(answers) <= min(MAX_GUESSED_LABELS, train.rows / 2) and all(
             len(answer.split()) <= MAX_LABEL_WORDS for answer in answers
         )
         has_labels = bool(listed) or few_and_short or (is_named_label and len(answers) <= MAX_LABELS)
         one_word = train.single_words >= ONE_WORD_SHARE * train.rows
-        exact = asked == "exact_match" if asked else has_labels or is_named_label or one_word
+        exact = asked in EXACT_MATCHES.values() if asked else has_labels or is_named_label or one_word
         labels = tuple(listed or sorted(answers)) if exact and has_labels else ()
 
-        shape, how = self.shapes["train"], "exact match" if exact else "ROUGE-L"
+        metric = asked or ("exact_match" if exact else "rouge_l")
+        shape, how = (
+            self.shapes[self.main_split],
+            {"exact_match": "exact match", "rouge_l": "ROUGE-L"}.get(metric, metric),
+        )
         unused = f" (not {', '.join(self.unused_columns)})" if self.unused_columns else ""
         self.notes.append(
             f"reads {'/'.join(shape.columns)}{unused}, and is scored by {how}"
             + (f" over {counted(len(labels), 'label')}" if labels else "")
         )
-        return "exact_match" if exact else "rouge_l_unicode", labels
+        return "rouge_l_unicode" if metric == "rouge_l" else metric, labels
 
     def _instruction(self, labels: tuple[str, ...]) -> str:
         if self.settings.instruction is not None:
             return self.settings.instruction.strip()
-        if self.source.definition or self.shapes["train"].instruction:
+        if self.source.definition or self.shapes[self.main_split].instruction:
             return self.source.definition or ""
         # Without one, the model could not tell two tasks apart.
         options = f" Choose one of: {', '.join(labels)}." if 0 < len(labels) <= MAX_GUESSED_LABELS else ""

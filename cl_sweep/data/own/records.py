@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from cl_sweep.config.run import OwnTaskSettings
+from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.data.delimited import column_index, column_key, open_text, read_rows
 from cl_sweep.data.own.discovery import FORMAT_NAMES, SPLIT_NAMES
 from cl_sweep.data.own.shapes import choose_shape, fitting_shapes, wanted_columns

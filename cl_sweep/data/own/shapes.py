@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cl_sweep.config.run import OwnTaskSettings
+from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.data.delimited import column_key
-from cl_sweep.data.encoding import ANSWER_MARK
+from cl_sweep.data.templates import ANSWER_MARK
 from cl_sweep.errors import UserError
 
 MAX_EXAMPLE_BYTES = 1_000_000

@@ -28,7 +28,7 @@ class OwnTasks:
 
     def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
         key = repr(
-            (task, settings.stream.tasks[task], settings.eval.split, Selection.of(settings), settings.data.cache)
+            (task, settings.stream.tasks[task], settings.eval.split, Selection.of(settings, task), settings.data.cache)
         )
         if key not in self._checksums:
             self._checksums[key] = self._read(settings, task)[1]
@@ -45,11 +45,11 @@ class OwnTasks:
 
     def _read(self, settings: RunSettings, name: str) -> tuple[TextTask, dict[str, str]]:
         reader = TaskReader(name, settings.stream.tasks[name])
-        task, checksums = reader.read(settings.eval.split, Selection.of(settings))
+        task, checksums = reader.read(settings.eval.split, Selection.of(settings, name))
         write_atomically(_kept_path(settings, name, checksums), TASK.dump_json(task))
         return task, checksums
 
 
 def _kept_path(settings: RunSettings, task: str, checksums: dict[str, str]) -> Path:
-    key = json.dumps([task, checksums, asdict(Selection.of(settings))], sort_keys=True)
+    key = json.dumps([task, checksums, asdict(Selection.of(settings, task))], sort_keys=True)
     return settings.data.cache / "tasks" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"

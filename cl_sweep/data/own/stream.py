@@ -18,7 +18,7 @@ DEFAULT_ORDERS = 3
 MAX_ORDERS = 1000
 READING_KEYS = ("instruction", "metric", "input", "template", "output", "encoding", "quotes")
 SPLITS = ("train", "dev", "test")
-STREAM_KEYS = ("source", "path", "name", "orders", "tasks", *READING_KEYS)
+STREAM_KEYS = ("source", "path", "name", "orders", "held_out", "epochs", "tasks", *READING_KEYS)
 TASK_KEYS = ("path", "dataset", *SPLITS, *READING_KEYS)
 
 
@@ -37,7 +37,7 @@ def describe_stream(typed: dict[str, Any]) -> dict[str, Any]:
         tasks = {name: {"path": folder} for name, folder in find_tasks(stream["path"]).items()}
     for specs, base in ((described.get("tasks"), path.parent), (typed.get("tasks"), Path.cwd())):
         for name, spec in _task_specs(specs, base).items():
-            if name not in tasks and not spec.keys() & {"path", "train", "dataset"}:
+            if name not in tasks and not spec.keys() & {"path", "dataset", *SPLITS}:
                 raise UserError(
                     f"The stream has no task '{name}', and none is described by path, train or dataset."
                     + did_you_mean(name, tasks)
@@ -48,11 +48,20 @@ def describe_stream(typed: dict[str, Any]) -> dict[str, Any]:
     check_task_count(len(tasks), path)
 
     shared = {key: stream[key] for key in READING_KEYS if key in stream}
+    tasks = {name: _with_files(shared, spec) for name, spec in tasks.items()}
+    listed = stream.get("held_out", [])
+    held_out = [unicodedata.normalize("NFC", str(name)) for name in (listed if isinstance(listed, list) else [listed])]
+    held_out += [name for name, task in tasks.items() if "files" in task and "train" not in task["files"]]
+    trained = [name for name in tasks if name not in held_out]
+    if not trained:
+        raise UserError(f"{path} has no task to train on: each has no train file, or is listed in held_out.")
     return {
         "name": stream.get("name") or unicodedata.normalize("NFC", path.stem if in_file else path.name),
         "source": "files",
-        "orders": _orders(stream.get("orders", DEFAULT_ORDERS), list(tasks)),
-        "tasks": {name: _with_files(shared, spec) for name, spec in tasks.items()},
+        "orders": _orders(stream.get("orders", DEFAULT_ORDERS), trained),
+        "held_out": held_out,
+        "epochs": stream.get("epochs"),
+        "tasks": tasks,
     }
 
 

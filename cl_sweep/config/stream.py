@@ -1,0 +1,61 @@
+"""The settings of a stream, and of each of the user's own tasks."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from cl_sweep.config.fields import Count, Names, settings, text_encoding
+from cl_sweep.errors import UserError, did_you_mean
+from cl_sweep.metrics.registry import find_scorer
+
+
+def _metric(value: Any) -> Any:
+    if isinstance(value, dict):
+        if value.keys() != {"_target_"}:
+            raise ValueError("should be a metric's name, or have the one key `_target_`")
+        value = value["_target_"]
+    find_scorer(str(value))
+    return value
+
+
+@settings
+class DatasetSettings:
+    path: str
+    name: str | None = None
+    revision: str | None = None
+
+
+@settings
+class OwnTaskSettings:
+    files: dict[str, tuple[Path, ...]] = Field(default_factory=dict)
+    labels_file: Path | None = None
+    dataset: DatasetSettings | None = None
+    splits: dict[str, str] = Field(default_factory=dict)  # the dataset's own names for them
+    instruction: str | None = None
+    metric: Annotated[str, BeforeValidator(_metric)] | None = None
+    input: str | None = None
+    template: str | None = None
+    output: str | None = None
+    encoding: Annotated[str, AfterValidator(text_encoding)] = "utf-8-sig"
+    quotes: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.input and self.template:
+            raise UserError("A task takes its input from one column (`input`) or from a `template`. Set only one.")
+
+
+@settings
+class StreamSettings:
+    name: str
+    source: Literal["long_sequence", "superni", "trace", "demo", "files"]
+    tasks: dict[str, OwnTaskSettings] = Field(default_factory=dict)
+    orders: Annotated[tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...], Field(min_length=1)]
+    held_out: Names | None = None  # evaluated, and never trained on
+    epochs: dict[str, Count] | None = None  # by task, in place of train.epochs
+
+    def __post_init__(self) -> None:
+        known = {*(task for order in self.orders for task in order), *self.tasks}
+        for task in self.epochs or ():
+            if task not in known:
+                raise UserError(f"stream.epochs names '{task}', which is in no order.{did_you_mean(task, known)}")

@@ -1,0 +1,89 @@
+"""A metric by its name: one of ours, or the dotted path of the user's own function."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from functools import cache
+from numbers import Real
+
+from cl_sweep.errors import UserError, did_you_mean, first_line
+from cl_sweep.metrics.matching import choice, exact_match, exact_match_no_punctuation, final_number, identical
+from cl_sweep.metrics.overlap import edit_similarity, rouge_l, rouge_l_trace, rouge_l_unicode, token_f1
+from cl_sweep.metrics.sari import sari
+
+Metric = str
+Scorer = Callable[..., float]
+
+SCORERS: dict[Metric, Scorer] = {
+    scorer.__name__: scorer
+    for scorer in (
+        exact_match,
+        exact_match_no_punctuation,
+        identical,
+        choice,
+        final_number,
+        rouge_l,
+        rouge_l_unicode,
+        rouge_l_trace,
+        token_f1,
+        edit_similarity,
+        sari,
+    )
+}
+# By the value of eval.normalize.
+EXACT_MATCHES = {"case": "exact_match", "punctuation": "exact_match_no_punctuation", "none": "identical"}
+SIGNATURE = "A metric is a function of (output, references) or (output, references, source) that returns 0 to 100."
+
+
+def is_own(metric: Metric) -> bool:
+    return "." in metric
+
+
+def normalized(metric: Metric, normalize: str | None) -> Metric:
+    return EXACT_MATCHES[normalize] if normalize and metric in EXACT_MATCHES.values() else metric
+
+
+@cache
+def reads_source(scorer: Scorer) -> bool:
+    return "source" in inspect.signature(scorer).parameters
+
+
+def find_scorer(metric: Metric) -> Scorer:
+    if not is_own(metric):
+        if metric not in SCORERS:
+            raise UserError(
+                f"There is no metric '{metric}'.{did_you_mean(metric, SCORERS)}\n"
+                f"Choose from {', '.join(SCORERS)}, or name your own by `_target_`."
+            )
+        return SCORERS[metric]
+    try:
+        scorer = pkgutil.resolve_name(metric)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise UserError(
+            f"Cannot import the metric {metric}: {first_line(error)}.\n"
+            "Its module must be in the --config-dir, or installed."
+        ) from error
+    if not inspect.isfunction(scorer):
+        raise UserError(f"The metric {metric} is no function. {SIGNATURE}")
+    return scorer
+
+
+def score_answer(metric: Metric, output: str, references: Sequence[str], source: str = "") -> float:
+    scorer = find_scorer(metric)
+    more = {"source": source} if reads_source(scorer) else {}
+    if not is_own(metric):
+        return scorer(output, references, **more)
+    try:
+        score = scorer(output, list(references), **more)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"The metric {metric} failed on the output {output[:60]!r} ({cause}).\n{SIGNATURE}") from error
+    if isinstance(score, bool) or not isinstance(score, Real) or not 0 <= float(score) <= 100:
+        raise UserError(f"The metric {metric} gave {score!r} for the output {output[:60]!r}.\n{SIGNATURE}")
+    return float(score)
+
+
+def check_scale(metric: Metric, references: Sequence[str], source: str) -> None:
+    """One task on a scale of 0 to 1 would drag OP down, and nothing would show why."""
+    if is_own(metric) and score_answer(metric, references[0], references, source) == 1:
+        raise UserError(f"The metric {metric} gives a right answer 1. Scores run from 0 to 100, so multiply it by 100.")

@@ -1,0 +1,4 @@
+path: HuggingFaceTB/SmolLM2-360M
+revision: null
+precision: auto
+chat_template: false
