@@ -6,6 +6,7 @@ import os
 import pytest
 from helpers import plan, settings_of, write
 
+from cl_sweep.console import log_to_console
 from cl_sweep.errors import UserError
 from cl_sweep.sweep import sbatch
 from cl_sweep.sweep.slurm import Submitter
@@ -20,6 +21,10 @@ exit 0
 
 def options_of(*settings):
     return sbatch.job_options(settings_of(*settings).launcher, "name")
+
+
+def submit(runs):
+    Submitter(runs, []).submit(runs)
 
 
 @pytest.fixture
@@ -67,16 +72,16 @@ def test_the_shells_variables_apply_where_the_settings_say_nothing(monkeypatch):
 @pytest.mark.parametrize("seeds", ["1", "1,2,3"])
 def test_a_dry_run_shows_the_script_that_submitit_submits(study, stand_ins, tmp_path, seeds):
     """This pins the private parts of submitit that `Arrays.script` uses."""
-    submitter = Submitter(plan(f"output_dir={study.output_dir}", f"seed={seeds}", "launcher.setup=[date]"), [])
-    shown = submitter.script()
-    submitter.submit([])
+    runs = plan(f"output_dir={study.output_dir}", f"seed={seeds}", "launcher.setup=[date]")
+    shown = Submitter(runs, []).script(runs)
+    submit(runs)
     assert (tmp_path / "script").read_text() == shown
 
 
 def test_the_settings_cluster_goes_before_the_shells(study, stand_ins, tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_CLUSTERS", "near")
     monkeypatch.setenv("SBATCH_CLUSTERS", "near")
-    Submitter(plan(f"output_dir={study.output_dir}", "launcher.sbatch.clusters=far"), []).submit([])
+    submit(plan(f"output_dir={study.output_dir}", "launcher.sbatch.clusters=far"))
     assert "CLUSTERS" not in (tmp_path / "env").read_text() and "--clusters=far" in (tmp_path / "script").read_text()
 
 
@@ -85,7 +90,7 @@ def test_a_first_task_is_cancelled_if_its_runs_are_refused(study, stand_ins, tmp
     write(tmp_path / "bin" / "sbatch", once)
     write(tmp_path / "bin" / "scancel", f'#!/bin/sh\necho "$@" > {tmp_path}/cancelled').chmod(0o755)
     with pytest.raises(UserError, match="SLURM refused 2 jobs"):
-        Submitter(plan(f"output_dir={study.output_dir}", "method=none,gate"), []).submit([])
+        submit(plan(f"output_dir={study.output_dir}", "method=none,gate"))
     assert (tmp_path / "cancelled").read_text() == "7\n"
 
 
@@ -95,10 +100,19 @@ def test_a_job_on_another_cluster_stays_in_view(study, stand_ins, tmp_path, monk
     with monkeypatch.context() as shell:
         shell.setenv(variable or "UNUSED", "far")
         shell.setenv("SLURM_CPUS_PER_TASK", "64")  # of the job that we are submitting from
-        Submitter(runs, []).submit([])
+        submit(runs)
     environment = (tmp_path / "env").read_text()
     assert f"{variable or 'UNUSED'}=far" in environment and "SLURM_CPUS_PER_TASK" not in environment
     assert json.loads(runs[0].folder.job_path.read_text())["clusters"] == "far"
     monkeypatch.setenv("SQUEUE_PARTITION", "other")
     [status] = statuses([runs[0].folder])
     assert (status.state, status.detail) == ("queued", "job 7, pending (Priority)")
+
+
+def test_a_job_takes_several_runs_and_several_first_tasks(study, stand_ins, capsys):
+    log_to_console()
+    runs = plan(f"output_dir={study.output_dir}", "seed=1,2,3", "method=none,gate", "launcher.runs_per_gpu=5")
+    submit(runs)
+    assert [json.loads(run.folder.job_path.read_text())["id"] for run in runs] == ["7_0"] * 5 + ["7_1"]
+    output = capsys.readouterr().out
+    assert output.count("job 7  animal with seed") == 3 and "5 runs of a job share launcher.cpus=4" in output

@@ -160,6 +160,29 @@ def test_frozen_jobs_survive_preemption_and_controls_wait_for_their_reference(cl
     assert sorted(run.reused for run in runs) == [False, True, True]  # the plug-in acts in the first task
 
 
+def test_runs_that_share_a_job_fail_alone_and_are_requeued_together(cluster, study, tmp_path):
+    grid = ("--config-dir", tmp_path / "conf", "method=held", "lambda=2,4,8")
+    sweep = study.arguments("-m", *grid, *ON_SLURM, "launcher.runs_per_gpu=3", "launcher.cpus=3", "launcher.gpus=1")
+    folders = [run.folder for run in plan(*grid[2:], f"output_dir={study.output_dir}", config_dirs=[grid[1]])]
+    for switch in ("hold-KlCue-2", "hold-KlCue-4", "fail-KlCue-8"):
+        (tmp_path / switch).touch()
+
+    cluster.cl_sweep(*sweep)
+    [job] = {json.loads(folder.job_path.read_text())["id"] for folder in folders}
+    wait_for(lambda: folders[2].has_failed and all((tmp_path / f"working-KlCue-{n}").exists() for n in (2, 4)))
+    status = cluster.cl_sweep("status", study.output_dir).stdout
+    assert "2 running, 1 failed" in status and "broken on purpose" in status
+
+    cluster.call("scancel", "--signal=USR2", job)
+    for switch in ("hold-KlCue-2", "hold-KlCue-4", "fail-KlCue-8"):
+        (tmp_path / switch).unlink()
+    wait_for(lambda: cluster.job(job) == ("FAILED", "1"))
+    assert all("Resuming at" in folder.log_path.read_text() for folder in folders[:2])
+    assert "2 finished, 1 failed" in cluster.cl_sweep("status", study.output_dir).stdout
+    on_slurm = [run.essence() for run in study.finished()]
+    assert on_slurm == [run.essence() for run in study.sweep(*grid, "lambda=2,4", "study=local")]
+
+
 def test_what_slurm_refuses_or_cannot_start_is_explained(cluster, study):
     refused = cluster.cl_sweep(*study.arguments("-m", *ON_SLURM, "launcher.partition=nowhere"), check=False)
     assert (
@@ -316,5 +339,5 @@ def test_when_a_job_requeues(study, monkeypatch, received, job, progress, requeu
         monkeypatch.setattr(f"cl_sweep.sweep.job.{name}", value)
     for _ in progress:
         with pytest.raises(SystemExit, match=str(128 + received)):
-            run_job(run)
+            run_job([run])
     assert requeued == ["7"] * requeues

@@ -13,6 +13,7 @@ from cl_sweep.report.folders import read_folders
 from cl_sweep.store.folder import RunFolder, find_runs
 
 WITHHELD = "(withheld)"
+RENAMED = {"tags": None, "label": None}  # what a later command may change
 LOCAL_PATH = re.compile(r'"(~?/[^"]+)"')
 
 
@@ -65,5 +66,5 @@ def _publishable(result: dict[str, Any]) -> dict[str, Any]:
 def _check_free(copy: RunFolder, result: dict[str, Any]) -> None:
     if copy.config_path.exists():
         raise UserError(f"{copy.path} is a run's own folder, and would be overwritten. Choose another target.")
-    if copy.is_finished and copy.read_result() | {"tags": None} != result | {"tags": None}:
+    if copy.is_finished and copy.read_result() | RENAMED != result | RENAMED:
         raise UserError(f"{copy.path} holds another result of that run. Delete it, or choose another target.")

@@ -13,11 +13,12 @@ DESCRIPTION = "Shows where runs stand: those in some folders (default: outputs),
 def main(arguments: list[str]) -> int:
     options = parse(settings_parser("status", DESCRIPTION, "FOLDER | key=value"), arguments)
     roots = output_folders(options.settings)
+    runs = plan_runs(grid_of(options).points, download=False) if roots is None else []
     if roots is None:
-        folders = [run.folder for run in plan_runs(grid_of(options).points, download=False)]
+        folders = [run.folder for run in runs]
     else:
         folders = [folder for root in roots for folder in find_runs(root)]
         if not folders:
             raise UserError(f"There are no runs in {', '.join(map(str, roots))}. Name the folder that holds them.")
-    print("\n".join(status_lines(statuses(folders))), flush=True)
+    print("\n".join(status_lines(statuses(folders), runs)), flush=True)
     return 0

@@ -33,6 +33,7 @@ class LauncherSettings:
     wait: bool
     devices: Annotated[Names, Field(min_length=1)] | None
     workers: Count = 1
+    runs_per_gpu: Count = 1
     partition: str | None
     account: str | None
     gpus: Gpus

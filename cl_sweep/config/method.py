@@ -67,6 +67,8 @@ class MethodSettings:
     schedule: Part | None = None
     penalty: Part | None = None
     batches: Part | None = None
+    default_grid: str | None = None  # for `tune`, as it would be typed
+    relative_step_time: Positive | None = None  # of a step after the first task, over a plain step; for estimates
     # These are no keys of a file.
     algorithm: Part | None = None  # the file's own `_target_`, with the keys that are that class's fields
     added_schedule: AddedSchedule | None = None
@@ -76,3 +78,4 @@ class MethodSettings:
 FILE_KEYS = {field.name for field in fields(MethodSettings)} - {"algorithm", "added_schedule", "ema"}
 TRAINING_KEYS = ("_target_", "penalty", "batches", "joint")  # a file with none of them only times replay passes
 TIMING_KEYS = ("schedule", "replay", "probe", "passes", "match")
+ADVICE_KEYS = ("default_grid", "relative_step_time")  # they change no run

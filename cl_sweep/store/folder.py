@@ -16,12 +16,28 @@ from cl_sweep.store.locks import exclusive, is_held
 
 FORMAT_VERSION = 3
 RUN_NAME = re.compile(rf".+-[0-9a-f]{{{HASH_LENGTH}}}")
+NAME_BYTES = 200  # with the hash, within the 255 that file systems allow
 # Long enough to outlast a `status` that is peeking at the lock.
 LOCK_PATIENCE_SECONDS = 0.5
 
 
 def slug(text: str) -> str:
-    return re.sub(r"[^\w.]+", "-", text).strip("-.").encode()[:40].decode(errors="ignore")
+    return _words(text).encode()[:40].decode(errors="ignore")
+
+
+def readable_name(parts: Sequence[str]) -> str:
+    """A folder's name before its hash. If that is too long, the longest part loses its middle: values come last."""
+    whole = [_words(part).lower() for part in parts]
+    words = list(whole)
+    while len("-".join(words).encode()) > NAME_BYTES:
+        at = max(range(len(words)), key=lambda at: len(words[at].encode()))
+        kept = len(words[at]) - 3
+        words[at] = f"{whole[at][: kept // 3]}..{whole[at][kept // 3 - kept :]}"
+    return "-".join(words)
+
+
+def _words(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text).strip("-.")
 
 
 def check_format(version: Any, path: Path) -> None:
@@ -94,6 +110,10 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.result_path.is_file()
 
+    @property
+    def has_failed(self) -> bool:
+        return self.disk_full_path.exists() or read_note(self.state_path).get("state") == "failed"
+
     def checkpoint_paths(self) -> list[Path]:
         """Newest first."""
         return sorted(self.path.glob("checkpoint-" + "[0-9]" * 8 + ".ckpt"), reverse=True)
@@ -158,6 +178,14 @@ class RunFolder:
             write_json(self.result_path, self.read_result() | merged)
         else:
             write_json(self.tags_path, {"format_version": FORMAT_VERSION} | merged)
+
+    def relabel(self, label: str) -> str | None:
+        """Gives a finished run another name in the tables. Returns the label that it replaced, if any."""
+        result = self.read_result() if self.is_finished else {}
+        if result.get("label") in (None, label):
+            return None
+        write_json(self.result_path, result | {"label": label})
+        return result["label"]
 
     def locked(self) -> AbstractContextManager[None]:
         refusal = f"{self.path.name} is being run by another process. Let it finish, or stop it."

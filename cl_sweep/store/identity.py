@@ -24,7 +24,7 @@ LATER_KEYS: dict[tuple[str, str], Any] = {
 }
 
 HASH_LENGTH = 12
-NAMES = ("label", "added_schedule")  # for people only
+NAMES = ("label", "added_schedule", "default_grid", "relative_step_time")  # for people only
 
 
 def run_identity(

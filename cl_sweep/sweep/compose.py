@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import TypeAdapter, ValidationError
 
 from cl_sweep.config.fields import describe
+from cl_sweep.config.launcher import LauncherSettings
 from cl_sweep.config.method import FILE_KEYS
 from cl_sweep.config.run import RunSettings
 from cl_sweep.data.own.stream import describe_stream
@@ -26,6 +27,7 @@ NEVER_GROUPS = ("seed", "output_dir", "study", "dry_run", "sweep", "tags")  # wh
 TOP_KEYS = {*(field.name for field in fields(RunSettings)), *GROUPS, "sweep", "hydra"}
 HYDRA_STREAM = re.compile(rb"^(\xef\xbb\xbf)?(defaults:|source: *(?![ '\"]*files))", re.MULTILINE)
 RUN_SETTINGS = TypeAdapter(RunSettings)
+LAUNCHER_KEYS = {field.name for field in fields(LauncherSettings)}
 ADDABLE_GROUPS = ("launcher", *NUMBER_GROUPS)
 METHODS_SECTIONS = ("method", "schedule", "cue", "lambda", "memory", "replay", "clock", "probe")
 PARAMS = "hydra.sweeper.params."
@@ -226,12 +228,20 @@ def _set_key(config: DictConfig, choice: Choice) -> bool:
         return False
     section, _, name = key.rpartition(".")
     value = _escaped(choice.value) if LITERAL_KEY.fullmatch(key) and choice.value else choice.value
+    if name == "_target_" and section.startswith("stream.") and section.endswith(".metric"):
+        # A function of the user's own, in place of a metric's name.
+        key, value = section, {name: value}
+        section, _, name = key.rpartition(".")
     if section.startswith("stream.tasks.") and "stream.tasks" in known:
         # A task's name may hold dots or be a number. Its keys are checked with the stream.
-        config.stream.tasks.merge_with({section.removeprefix("stream.tasks."): {name: value}})
+        task = section.removeprefix("stream.tasks.")
+        if name in (config.stream.tasks.get(task) or ()):
+            del config.stream.tasks[task][name]  # a mapping cannot be merged into a name
+        config.stream.tasks.merge_with({task: {name: value}})
         return True
     # Only where something will check the name: + must not let a mistyped key through.
     may_add = section == "launcher.sbatch" or key in ("method.label", "schedule.label")
+    may_add |= section == "launcher" and name in LAUNCHER_KEYS  # a site's own file may be older than the key
     may_add |= choice.prefix.startswith("+") and (
         (f"{section}._target_" in known and section != "method")
         or (section in method_files.GROUPS and name in FILE_KEYS)

@@ -1,5 +1,7 @@
 """From the arguments to every config of the grid that they describe, each validated."""
 
+import logging
+import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +13,18 @@ from omegaconf import ListConfig
 from cl_sweep.config.method import FILE_KEYS
 from cl_sweep.config.run import RunSettings
 from cl_sweep.errors import UserError, did_you_mean
+from cl_sweep.sweep import method_files
 from cl_sweep.sweep.compose import Composed, Composer, validate
-from cl_sweep.sweep.overrides import Choice, parse_axes
+from cl_sweep.sweep.overrides import MAX_COMBINATIONS, SPLIT_THE_GRID, Choice, parse_axes
+
+log = logging.getLogger(__name__)
 
 Axes = dict[str, list[Choice]]
 
 
 @dataclass(frozen=True)
 class Point:
+    choices: tuple[Choice, ...]
     composed: Composed
     resolved: dict[str, Any]
     settings: RunSettings
@@ -52,11 +58,12 @@ def expand(composer: Composer, arguments: list[str], multirun: bool | None) -> G
         values = ",".join(choice.text for choice in typed[swept[0]])
         raise UserError(f"{swept[0]}={values} asks for several runs. Add --multirun.")
 
+    check_size(sum(_size(composer, block.axes) for block in blocks))
     points: list[Point] = []
     used: set[str] = set()
     for block in blocks:
         for choices in _combinations(composer, block.axes):
-            points.append(_point(composer, choices, used, is_sweep))
+            points.append(compose_point(composer, choices, used, is_sweep))
             if points[-1].composed.params != block.params:
                 raise UserError(
                     "A file that the sweep itself chooses has hydra.sweeper.params. Put them in an experiment file."
@@ -66,6 +73,24 @@ def expand(composer: Composer, arguments: list[str], multirun: bool | None) -> G
     if unused := sorted(asked - used):
         raise _unknown_key(unused[0], points)
     return Grid(points, is_sweep, list(dict.fromkeys(text for point in points for text in point.composed.warnings())))
+
+
+def check_size(combinations: int) -> None:
+    if combinations > MAX_COMBINATIONS:
+        raise UserError(
+            f"This grid has {combinations:,} combinations, and one command takes {MAX_COMBINATIONS:,}. {SPLIT_THE_GRID}"
+        )
+    if combinations > MAX_COMBINATIONS // 10:
+        log.info("Checking %s combinations, which takes a while.", f"{combinations:,}")
+
+
+def _size(composer: Composer, axes: Axes) -> int:
+    """Without composing each combination. How many orders `all` stands for depends on the stream alone."""
+    size = math.prod(map(len, axes.values()))
+    if size > MAX_COMBINATIONS or not any(choice.value == "all" for choice in axes.get("order", ())):
+        return size
+    streams = {key: axis if key.partition(".")[0] in ("stream", "order") else axis[:1] for key, axis in axes.items()}
+    return size // math.prod(map(len, streams.values())) * sum(1 for _ in _combinations(composer, streams))
 
 
 def _unknown_key(key: str, points: list[Point]) -> UserError:
@@ -84,7 +109,7 @@ def _unknown_key(key: str, points: list[Point]) -> UserError:
     return UserError(f"Unknown key '{key}' for {' '.join(chosen)}.{hint} See all keys with --cfg job.")
 
 
-def _point(
+def compose_point(
     composer: Composer, choices: tuple[Choice, ...], used: set[str], is_sweep: bool, is_reference: bool = False
 ) -> Point:
     """Adds to `used` the keys that found a place."""
@@ -100,8 +125,10 @@ def _point(
         raise UserError(f"{group}.match={name} cannot be used, as that {group} {why}. Try {group}.match=gate.")
     if method.match:
         shared = [choice for choice in choices if not _describes_the_control(choice.key, group)]
-        reference = _point(composer, (*shared, Choice("", group, method.match, method.match)), used, is_sweep, True)
-    return Point(composed, resolved, settings, reference)
+        reference = compose_point(
+            composer, (*shared, Choice("", group, method.match, method.match)), used, is_sweep, True
+        )
+    return Point(choices, composed, method_files.without_advice(resolved), settings, reference)
 
 
 def _describes_the_control(key: str, group: str) -> bool:

@@ -2,11 +2,13 @@
 
 import logging
 import shlex
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from cl_sweep.config.method import MethodSettings
 from cl_sweep.console import counted
 from cl_sweep.errors import UserError
 from cl_sweep.store.locks import exclusive
@@ -16,6 +18,7 @@ from cl_sweep.sweep.grid import Grid
 from cl_sweep.sweep.local import run_locally
 from cl_sweep.sweep.plan import fetch_data, plan_runs
 from cl_sweep.sweep.status import Status, status_lines, statuses, tally
+from cl_sweep.sweep.swept import titles
 from cl_sweep.train.signals import stop_on_signals
 
 log = logging.getLogger(__name__)
@@ -40,10 +43,20 @@ def launch(sweep: Sweep, config_dirs: Sequence[Path]) -> int:
     if runs[0].settings.dry_run:
         return _list(runs, sweep.on_slurm, config_dirs)
     fetch_data([run for run in runs if not run.folder.is_finished])
+    update_names(runs, [point.settings.method for point in sweep.grid.points])
+    return _submit(runs, config_dirs) if sweep.on_slurm else _run_here(runs, sweep.grid.is_sweep)
+
+
+def update_names(runs: Sequence[PlannedRun], asked_for: Iterable[MethodSettings]) -> None:
+    """Tags and labels reach finished runs too. A run that is only a control's reference keeps its label."""
+    methods, renamed = set(map(repr, asked_for)), []
     for run in runs:
         with suppress(UserError):  # a damaged result, which its status reports
             run.folder.add_tags(run.tags)
-    return _submit(runs, config_dirs) if sweep.on_slurm else _run_here(runs, sweep.grid.is_sweep)
+            if repr(run.settings.method) in methods and (old := run.folder.relabel(run.label)):
+                renamed.append((old, run.label))
+    for (old, new), count in Counter(renamed).items():
+        log.info("The label of %s is now '%s', and was '%s'.", counted(count, "finished run"), new, old)
 
 
 def goes_to_slurm(grid: Grid) -> bool:
@@ -59,7 +72,7 @@ def goes_to_slurm(grid: Grid) -> bool:
 
 def _list(runs: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path]) -> int:
     found = _statuses(runs)
-    for line in status_lines(found):
+    for line in status_lines(found, runs):
         log.info("%s", line)
     if any(run.model_folder is None for run in runs):
         log.info("A run's hash is known once its model is here; `stage` fetches it.")
@@ -68,7 +81,7 @@ def _list(runs: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path
     if on_slurm and pending:
         from cl_sweep.sweep.slurm import Submitter
 
-        log.info("\n%s", Submitter(pending, config_dirs).script())
+        log.info("\n%s", Submitter(pending, config_dirs).script(pending))
     return 0
 
 
@@ -85,7 +98,7 @@ def _run_here(runs: Sequence[PlannedRun], is_sweep: bool) -> int:
         for run in pending:
             run.write_config()  # so that `status` knows of the runs that are still to come
         with stop_on_signals() as stop:
-            run_locally(pending, stop)
+            run_locally(pending, stop, titles(runs))
         if stop and not all(run.folder.is_finished for run in pending):
             return stop.exit_code
         if len(runs) == 1 and not runs[0].folder.is_finished:
@@ -104,12 +117,12 @@ def _submit(runs: Sequence[PlannedRun], config_dirs: Sequence[Path]) -> int:
             references = {run.reference.folder for run in pending if run.reference}
             log.info("Submitting %s to SLURM.", counted(len(pending), "run"))
             queued = [status.job_id for status in found if status.job_id and status.folder in references]
-            Submitter(pending, config_dirs).submit(queued)
+            Submitter(pending, config_dirs).submit(pending, queued)
     if not settings.launcher.wait:
         log.info("To see where things stand: python -m cl_sweep status %s", _where(runs))
         return 0
     log.info("Waiting. Ctrl-C ends the wait, and leaves the jobs running.")
-    follow(runs)
+    follow(titles(runs))
     return _conclude(runs)
 
 
@@ -136,7 +149,7 @@ def _pending(runs: Sequence[PlannedRun], found: Sequence[Status], can_wait_for_j
 def _conclude(runs: Sequence[PlannedRun]) -> int:
     found = _statuses(runs)
     log.info("")
-    for line in status_lines(found):
+    for line in status_lines(found, runs):
         log.info("%s", line)
     if any(status.state == "finished" for status in found):
         log.info("For the tables: python -m cl_sweep tables %s", _where(runs))

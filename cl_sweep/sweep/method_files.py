@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from cl_sweep.config.method import FILE_KEYS, TIMING_KEYS, TRAINING_KEYS
+from cl_sweep.config.method import ADVICE_KEYS, FILE_KEYS, TIMING_KEYS, TRAINING_KEYS
 from cl_sweep.errors import UserError, did_you_mean
 from cl_sweep.methods import Method
 from cl_sweep.train.hyperparameters import defaults, hyperparameters
@@ -75,6 +75,14 @@ def add_options(method: dict[str, Any], ema: Any) -> None:
     cls = locate(method["algorithm"]["_target_"]) if "algorithm" in method else Method
     if (method.get("memory") or {}).get("rule") == "balanced" and cls.remember is Method.remember:
         method["memory"] = method["memory"] | {"rule": None}
+
+
+def without_advice(resolved: dict[str, Any]) -> dict[str, Any]:
+    """As a run's folder and W&B record the config, where these keys would look like settings that were swept."""
+    files = {group: resolved[group] for group in GROUPS if isinstance(resolved.get(group), dict)}
+    return resolved | {
+        group: {key: value for key, value in file.items() if key not in ADVICE_KEYS} for group, file in files.items()
+    }
 
 
 def _changes_training(file: Any) -> bool:

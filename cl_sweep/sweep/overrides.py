@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -10,6 +11,10 @@ from hydra.core.override_parser.types import Glob, Quote, QuotedString, Transfor
 from hydra.errors import HydraException
 
 from cl_sweep.errors import UserError, first_line
+
+# Every combination is composed and validated before any starts, which takes minutes at this size.
+MAX_COMBINATIONS = 10_000
+SPLIT_THE_GRID = "Take fewer values, or start the grid in parts; they can share a study."
 
 # Taken as typed. Hydra would refuse an accent or a bracket in a path, and read the study 1.10 as the number 1.1.
 TEXT_KEYS = {
@@ -56,7 +61,9 @@ def quoted(text: str) -> str:
 
 def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choice]:
     """The one or more values that `key=...` stands for. `options` gives a group's, for glob()."""
-    match = re.fullmatch(r"(~|\+{0,2})(stream\.tasks\.[^=]*[^=\s]|[^=\s]+)\s*(?:=(.*))?", argument.strip(), re.DOTALL)
+    match = re.fullmatch(
+        r"(~|\+{0,2})((?:stream\.tasks|train\.epochs)\.[^=]*[^=\s]|[^=\s]+)\s*(?:=(.*))?", argument.strip(), re.DOTALL
+    )
     if not match or (match[3] is None and match[1] != "~"):
         raise UserError(f"Cannot read '{argument}'. Write settings as key=value, with no spaces around = or commas.")
     prefix, key, text = match[1], match[2], match[3]
@@ -75,7 +82,7 @@ def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choic
         pieces = [text] if key.startswith(NEVER_SWEPT) or "${" in text else text.split(",")
         text = ",".join(map(quoted, pieces))
     try:
-        override = OverridesParser.create().parse_override(f"{key}={text}")
+        override = OverridesParser.create().parse_override(f"{_ascii_key(key)}={text}")
         if not override.is_sweep_override():
             return [Choice(prefix, key, override.get_value_element_as_str(), override.value())]
         if isinstance(glob := override.value(), Glob):
@@ -84,7 +91,9 @@ def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choic
             if not texts:
                 raise UserError(f"'{argument}' matches no option. {key} has {', '.join(options(group)) or 'none'}.")
         else:
-            texts = list(override.sweep_iterator(Transformer.str))
+            texts = list(islice(override.sweep_iterator(Transformer.str), MAX_COMBINATIONS + 1))
+            if len(texts) > MAX_COMBINATIONS:
+                raise UserError(f"'{argument}' has more than {MAX_COMBINATIONS:,} values. {SPLIT_THE_GRID}")
     except HydraException as error:
         raise UserError(
             f"Cannot read '{argument}': {first_line(error)}.\n"
@@ -93,6 +102,11 @@ def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choic
     if not texts:
         raise UserError(f"'{argument}' holds no values. A range leaves out its end: range(1,4) is 1,2,3.")
     return [choice for text in texts for choice in parse_axis(f"{prefix}{key}={text}", options)]
+
+
+def _ascii_key(key: str) -> str:
+    """Hydra's grammar has no accents or spaces, which a task's name may have. Only the value is needed from it."""
+    return "stream.tasks" if key.startswith(("stream.tasks.", "train.epochs.")) else key
 
 
 def _tags(text: str) -> list[str]:

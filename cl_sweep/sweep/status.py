@@ -11,7 +11,9 @@ from cl_sweep.console import aligned, counted, without_time_left
 from cl_sweep.errors import DISK_FULL, UserError
 from cl_sweep.files import read_note
 from cl_sweep.store.folder import RunFolder
+from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep import cluster
+from cl_sweep.sweep.swept import configs_of, stored_config, swept_values
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +72,8 @@ def _status(folder: RunFolder, submitted: dict[str, Any], jobs: dict[str, cluste
     state, detail = note.get("state"), " ".join(str(note.get("detail", "")).split())
     if is_live:
         return Status(folder, "running", detail + (f" (job {active_id})" if active_id else ""), active_id)
-    if job and job.active:
+    # A job with several runs goes on after one has failed, and does not try that one again.
+    if job and job.active and not (submitted.get("runs_per_gpu", 1) > 1 and folder.has_failed):
         if job.state == "RUNNING":  # some file systems show a lock on its own node only
             return Status(folder, "running", f"{detail if state == 'running' else 'starting'} (job {job_id})", job_id)
         return Status(folder, "queued", f"job {job_id}, {job.state.lower()}{_reason(job)}", job_id)
@@ -135,13 +138,19 @@ def tally(found: Sequence[Status]) -> str:
     )
 
 
-def status_lines(found: Sequence[Status]) -> list[str]:
-    """What needs attention comes last, next to the prompt."""
+def status_lines(found: Sequence[Status], runs: Sequence[PlannedRun] = ()) -> list[str]:
+    """What needs attention comes last, next to the prompt. `runs` gives the settings of those with no folder yet."""
+    planned = configs_of(runs)
+    swept = swept_values(
+        {status.folder: planned.get(status.folder) or stored_config(status.folder) for status in found}
+    )
     order = ("finished", "not started", "queued", "running", "unknown", "interrupted", "failed")
     several_studies = len({status.folder.path.parent for status in found}) > 1
     parts_shown = 2 if several_studies else 1
     rows = [
-        [status.state, "/".join(status.folder.path.parts[-parts_shown:]), status.detail]
+        [status.state, "/".join(status.folder.path.parts[-parts_shown:]), swept[status.folder], status.detail]
         for status in sorted(found, key=lambda status: order.index(status.state))
     ]
-    return [*aligned(rows, text_columns=3), tally(found)]
+    if not any(swept.values()):
+        rows = [[state, name, detail] for state, name, _, detail in rows]
+    return [*aligned(rows, text_columns=4), tally(found)]

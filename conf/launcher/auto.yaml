@@ -1,6 +1,8 @@
 # A sweep goes to SLURM if a cluster answers; a single run stays here.
 kind: auto
 wait: false
+# How many runs share a GPU, here or in one SLURM job.
+runs_per_gpu: 1
 # On one machine: the GPUs to put a worker on (null: all that are visible).
 devices: null
 # Without a GPU: how many runs at once. They share out the cores.

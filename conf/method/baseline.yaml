@@ -6,3 +6,4 @@ replay: ${replay}
 schedule:
   _target_: cl_sweep.replay.DriftClock
   clock: ${clock}
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3

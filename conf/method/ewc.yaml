@@ -7,3 +7,4 @@ penalty:
   _target_: cl_sweep.replay.EwcPenalty
   strength: ${method.strength}
   samples: ${method.samples}
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 method.strength=10,1e3,1e5,1e7

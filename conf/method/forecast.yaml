@@ -29,3 +29,4 @@ schedule:
   earlier: ${..earlier}
   later: ${..later}
   interval: ${..probe.interval}
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 method.shrinkage=1,4,16

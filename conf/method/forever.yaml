@@ -19,3 +19,4 @@ penalty:
   _target_: cl_sweep.replay.ForeverPenalty
   strength: ${method.strength}
   clock: ${method.schedule.clock}
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 method.strength=1e-4,1e-3,1e-2

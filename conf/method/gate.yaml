@@ -18,3 +18,4 @@ schedule:
     target: ${...target}
     lr: ${...lr}
     alpha: ${...alpha}
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 lambda=1,2,4

@@ -8,3 +8,4 @@ memory: ${memory}
 replay: ${replay}
 schedule:
   _target_: cl_sweep.replay.RandomSteps
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3

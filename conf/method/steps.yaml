@@ -10,3 +10,4 @@ schedule:
   _target_: cl_sweep.replay.StepLadder
   day: ${clock.calibration_steps}
   ladder: ${clock.ladder}
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3
