@@ -137,11 +137,11 @@ def test_real_runs_give_every_table_and_figure(tables, real):
     assert tables.frame("controls")[["against", "replayed_tokens_change"]].to_numpy().tolist() == [["Combined gate", 0]]
     assert tables.frame("costs")["probe_tokens"][2] == results["Combined gate"]["cost"]["probe"]["tokens"]
     assert "== tiny, recipe smoke, dev split, fp32 ==" in output
-    kinds = ("clock", "gate", "scores", "forgetting", "lambda", "cost")
+    kinds = ("differences", "methods", "curves", "clock", "gate", "scores", "forgetting", "lambda", "cost")
     assert {path.name for path in (tables.out / "figures").iterdir()} == {
         f"1-demo-{kind}.{suffix}" for kind in kinds for suffix in ("png", "pdf")
     }
-    assert (tables.out / "report.html").read_text().count('src="data:image/png') == 6
+    assert (tables.out / "report.html").read_text().count('src="data:image/png') == len(kinds)
 
     tables(real.output_dir)
     assert not (tables.out / "report.html").exists() and not list(tables.out.rglob("*.png"))
@@ -177,7 +177,7 @@ def test_predictions_are_scored_again(tables, real, tmp_path):
 )
 def test_other_settings_are_never_averaged_together(tables, forge, change):
     forge("a")
-    forge("b", order=2, **change)
+    forge("b", seed=2, **change)
     titles = {line for line in tables(forge.root).splitlines() if line.startswith("==")}
     assert len(titles) == 2
     assert [list(pd.read_csv(path)["runs"]) for path in tables.out.glob("*/table1.csv")] == [[1], [1]]
@@ -185,9 +185,9 @@ def test_other_settings_are_never_averaged_together(tables, forge, change):
 
 def test_runs_of_several_devices_share_a_row_and_the_devices_are_named(tables, forge):
     forge("a", **{"provenance.device": "H100"})
-    forge("b", order=2, **{"provenance.device": "H100"})
+    forge("b", seed=2, **{"provenance.device": "H100"})
     assert "Several devices" not in tables(forge.root)
-    forge("c", order=3, **{"provenance.device": "A100"})
+    forge("c", seed=3, **{"provenance.device": "A100"})
     assert "Several devices: 2 on H100, 1 on A100." in tables(forge.root)
     assert list(tables.frame("table1")["runs"]) == [3]
 

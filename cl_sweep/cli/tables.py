@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,22 +11,27 @@ from cl_sweep.config.fields import text_encoding
 from cl_sweep.errors import UserError
 from cl_sweep.files import user_path
 from cl_sweep.metrics import SCORERS
-from cl_sweep.report import summaries
-from cl_sweep.report.comparisons import UNITS, Question, against_baseline, against_references, baseline_label
+from cl_sweep.provenance import PACKAGE
+from cl_sweep.report.collect import listed
+from cl_sweep.report.comparisons import Question, baseline_rows
 from cl_sweep.report.finished import Run
 from cl_sweep.report.folders import read_folders
-from cl_sweep.report.groups import Group, make_groups
-from cl_sweep.report.html import Section
-from cl_sweep.report.output import write_files
-from cl_sweep.report.render import as_text, beyond_pdflatex
-from cl_sweep.report.scores_csv import read_scores
-from cl_sweep.report.timing.lambda_grid import lambda_grid
-from cl_sweep.report.timing.prediction import predictions_table
+from cl_sweep.report.groups import make_groups
+from cl_sweep.report.output import report_files, table_files, write_files
+from cl_sweep.report.render import as_text
+from cl_sweep.report.scores_csv import read_score_files
+from cl_sweep.report.sections import make_section
+from cl_sweep.report.tables.differences import UNITS
 from cl_sweep.store.folder import find_runs
+
+# Only a checkout has them.
+STUDIES = PACKAGE.parent / "analysis" / "results"
 
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
+    if not options.paths and not Path("outputs").exists() and STUDIES.is_dir():
+        raise _no_runs([Path("outputs")])
     paths = output_folders(options.paths)
     if paths is None:
         raise UserError("`tables` takes folders and CSV files, not a sweep's settings. Name the folder of its runs.")
@@ -33,25 +39,35 @@ def main(arguments: list[str]) -> int:
     if not runs:
         for problem in problems:
             print(problem, flush=True)
-        raise UserError(
-            f"There is no finished run in {', '.join(map(str, paths))}. Name a folder of runs, or a scores CSV."
-        )
+        raise _no_runs(paths)
     groups = make_groups(runs)
-    if options.baseline and not any(baseline_label(group, options.baseline) for group in groups):
-        choices = ", ".join(dict.fromkeys(f"'{run.label}'" for run in runs))
+    if options.baseline and not any(baseline_rows(group, options.baseline) for group in groups):
+        choices = listed((f"'{run.label}'" for run in runs), most=30)
         raise UserError(f"No run is of the method --baseline {options.baseline}. Choose from {choices}.")
+    if options.measure == "fwt" and all(run.measured["fwt"] is None for run in runs):
+        raise UserError("No run has the scores that --measure fwt needs. Make the runs with eval.matrix=all.")
 
-    sections = [_section(group, options) for group in groups]
+    question = Question(options.baseline, options.measure, options.margin, options.unit)
+    sections = [make_section(group, question, options.published) for group in groups]
+    files = report_files(sections, problems) if options.report else {}
     for section in sections:
         print(f"== {section.group.name} ==\n")
         print("".join(f"{as_text(table)}\n\n" for table in section.tables), end="")
         _print_lines(section.group.problems)
     _print_lines(problems)
     out = options.out or _default_out(paths[0])
-    write_files(out, sections, problems, options.report, paths)
+    write_files(out, files | table_files(sections, problems), paths)
     more = ", with figures and report.html" if options.report else "; --report adds figures and report.html"
     print(f"Markdown, LaTeX and CSV are in {out}{more}.")
     return 0
+
+
+def _no_runs(paths: Sequence[Path]) -> UserError:
+    message = f"There is no finished run in {', '.join(map(str, paths))}. Name a folder of runs, or a scores CSV."
+    if STUDIES.is_dir():
+        studies = STUDIES.relative_to(Path.cwd()) if STUDIES.is_relative_to(Path.cwd()) else STUDIES
+        message += f"\nFor the studies that come with cl_sweep, name {shlex.quote(str(studies))} and add --report."
+    return UserError(message)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -69,7 +85,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add(
         "--baseline", metavar="METHOD", help="what the methods are compared with: a name or a label (default: baseline)"
     )
-    add("--measure", choices=["op", "bwt"], default="op", help="what is compared (default: op)")
+    add("--measure", choices=["op", "bwt", "fwt"], default="op", help="what is compared (default: op)")
     add("--margin", type=float, default=1.0, metavar="POINTS", help="of the equivalence test (default: 1)")
     add(
         "--unit",
@@ -92,36 +108,11 @@ def _read(paths: Sequence[Path], options: argparse.Namespace) -> tuple[list[Run]
     # Overlapping arguments name a run once, which is no duplicate.
     folders = {folder.path.resolve(): folder for path in paths if path.is_dir() for folder in find_runs(path)}
     runs, problems = read_folders(list(folders.values()), options.rescore, options.metric)
-    for path in dict.fromkeys(path for path in paths if not path.is_dir()):
-        if options.rescore:
-            raise UserError(f"{path} holds no predictions to score again. Name run folders, or leave that option out.")
-        more_runs, more_problems = read_scores(path, options.encoding, options.merge)
-        runs, problems = runs + more_runs, problems + more_problems
-    return runs, problems
-
-
-def _section(group: Group, options: argparse.Namespace) -> Section:
-    summary = summaries.summarise(group)
-    question = Question(options.baseline, options.measure, options.margin, options.unit)
-    found = (
-        summaries.table1(group, summary, options.published),
-        lambda_grid(group),
-        against_baseline(group, question),
-        against_references(group, question),
-        summaries.learning(summary),
-        summaries.resources(summary),
-        summaries.costs(summary),
-        predictions_table(group),
-    )
-    section = Section(group, [table for table in found if table], pictures=[])
-    if unusual := beyond_pdflatex(section.tables):
-        group.problems.append(f"Warning: for {unusual}, the LaTeX files need XeLaTeX or LuaLaTeX and a fitting font.")
-    if options.report:
-        from cl_sweep.report.figures import draw_figures
-        from cl_sweep.report.timing.figures import timing_figures
-
-        section.pictures = draw_figures(group, summary, timing_figures)
-    return section
+    files = list(dict.fromkeys(path for path in paths if not path.is_dir()))
+    if files and options.rescore:
+        raise UserError(f"{files[0]} holds no predictions to score again. Name run folders, or leave that option out.")
+    more_runs, more_problems = read_score_files(files, options.encoding, options.merge)
+    return runs + more_runs, problems + more_problems
 
 
 def _default_out(first: Path) -> Path:

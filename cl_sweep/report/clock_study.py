@@ -1,4 +1,4 @@
-"""The names in the drift-clock study's tables: its baseline, the order of its rows, and how its labels are read.
+"""The only methods that the tables know by name: the drift-clock study's rows, and the reference of forward transfer.
 
 No other table needs a method's name, so a new method is never entered here.
 """
@@ -7,11 +7,13 @@ import re
 from typing import Any
 
 from cl_sweep.report.finished import Run
+from cl_sweep.report.names import folded
 
 BASELINE, BASELINE_LABEL = "baseline", "Replay baseline"
 GATE = "gate"
 ROWS = ("none", BASELINE, "fixed", GATE)
-NAMES = {"No replay": "none", BASELINE_LABEL: BASELINE, "Combined gate": GATE}
+PER_TASK = "per_task"
+NAMES = {"no replay": "none", folded(BASELINE_LABEL): BASELINE, "combined gate": GATE, "per-task lora": PER_TASK}
 FIXED_CUE = re.compile(r"(\w+) (?:λ|lambda)=(\d+(?:\.\d+)?)")
 
 
@@ -29,5 +31,6 @@ def row_rank(run: Run) -> tuple[Any, ...]:
 
 def read_label(label: str) -> tuple[str, dict[str, Any]]:
     """The method's name and its schedule's summary, for a scores file, which has labels only."""
-    cue = FIXED_CUE.fullmatch(label)
-    return NAMES.get(label, label), {"cue": cue[1].lower(), "lambda": float(cue[2])} if cue else {}
+    name = folded(label)
+    cue = FIXED_CUE.fullmatch(name)
+    return NAMES.get(name, name), {"cue": cue[1], "lambda": float(cue[2])} if cue else {}

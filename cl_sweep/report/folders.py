@@ -1,19 +1,26 @@
 """Reading run folders. One that is damaged, failed or unfinished is named, and stops nothing."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from cl_sweep.console import counted
 from cl_sweep.errors import UserError, first_line
 from cl_sweep.metrics import SCORERS
+from cl_sweep.report.collect import listed
 from cl_sweep.report.finished import Run, chance_level
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.sweep.status import statuses
 
-Percentages = list[list[Annotated[float, Field(ge=0, le=100 + 1e-9)] | None]]
+Scores = list[Annotated[float, Field(ge=0, le=100 + 1e-9)] | None]
+# OP and BWT are the same whichever part of the matrix, and whichever held-out tasks, were evaluated.
+NO_PART_OF_THE_SETTING = ("method", "seed", "tasks", "held_out")
+RUN_WARNING = "Warning from "
 
 
 class StoredCost(BaseModel):
@@ -36,8 +43,10 @@ class StoredResult(BaseModel):
     tags: tuple[str, ...] = ()
     tasks: list[str]
     stages: Annotated[list[str], Field(min_length=1)]
-    scores: Percentages
-    invalid_labels: Percentages
+    scores: list[Scores]
+    invalid_labels: list[Scores]
+    zero_shot: Scores | None = None
+    held_out_scores: dict[str, Scores] = {}
     replay_passes: int
     added_schedule: str | None = None
     schedule: dict[str, Any]
@@ -72,20 +81,35 @@ def read_folders(folders: Sequence[RunFolder], rescore: bool, metric: str | None
             problems.append(f"Left out: {folder.path} is damaged: {first_line(error)}.")
         else:
             runs.append(run)
-            if stored.warnings:
-                problems.append(f"Warning from {folder.path.name}: {stored.warnings[-1]}")
     for status in statuses(unfinished):
         problems.append(f"Left out, {status.state}: {status.folder.path.name}  {status.detail}".rstrip())
-    return runs, problems
+    return runs, _warnings(runs) + problems
+
+
+def _warnings(runs: Sequence[Run]) -> list[str]:
+    """Each distinct warning once, with the runs that have it. Copies of one run count as one."""
+    warned: dict[str, dict[str | None, Run]] = defaultdict(dict)
+    for run in runs:
+        for warning in run.warnings:
+            warned[warning][run.hash] = run
+    total, lines = len({run.hash for run in runs}), []
+    for warning, found in warned.items():
+        names = [Path(run.source).name if len(found) == 1 else run.label for run in found.values()]
+        which = "" if len(found) == total else f" of {total} ({listed(names, '; ', most=3)})"
+        lines.append(f"{RUN_WARNING}{counted(len(found), 'run')}{which}: {warning}")
+    return lines
 
 
 def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
     if [len(row) for row in stored.scores] != [len(stored.tasks)] * len(stored.stages):
         raise ValueError("its scores do not have a row for each stage and a column for each task")
+    if stored.zero_shot is not None and len(stored.zero_shot) != len(stored.tasks):
+        raise ValueError("its zero_shot does not have a score for each task")
+    if any(len(scores) != len(stored.stages) + 1 for scores in stored.held_out_scores.values()):
+        raise ValueError("its held_out_scores do not have a score for the start and for each stage")
     identity, precision = stored.identity, stored.provenance["precision"]
-    setting = {key: value for key, value in identity.items() if key not in ("method", "seed", "tasks")}
+    setting = {key: value for key, value in identity.items() if key not in NO_PART_OF_THE_SETTING}
     setting["model"] = setting["model"] | {"precision": precision}
-    # OP and BWT are the same whichever part of the matrix was scored.
     setting["eval"] = {key: value for key, value in setting["eval"].items() if key != "matrix"}
     return Run(
         source=str(folder.path),
@@ -106,6 +130,7 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
             for task, facts in stored.data.items()
             if len(facts["labels"]) > 1
         },
+        evaluated={task: facts["scored"] for task, facts in stored.data.items()},
         invalid_labels=stored.invalid_labels,
         costs=_costs(stored),
         schedule=stored.schedule,
@@ -116,6 +141,10 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
         recipe=stored.recipe,
         tags=stored.tags,
         added_schedule=stored.added_schedule,
+        zero_shot=stored.zero_shot,
+        held_out_scores=stored.held_out_scores,
+        held_out_checksums={task["name"]: task["checksums"] for task in identity.get("held_out", ())},
+        warnings=stored.warnings,
     )
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 import yaml
 
+from cl_sweep.report.collect import bunch, flattened
 from cl_sweep.report.finished import Run
 from cl_sweep.report.folders import read_folders
-from cl_sweep.report.groups import bunch, flattened
 from cl_sweep.store.folder import RunFolder
 
 COLUMNS = ("stream", "method", "order", "seed", "op", "bwt", "folder", "label")
@@ -42,6 +42,8 @@ def results_frame(folders: Sequence[RunFolder]) -> pd.DataFrame:
     for problem in problems:
         warnings.warn(problem, stacklevel=3)
     frame = pd.DataFrame(map(_row, runs), columns=list(COLUMNS)).astype({"op": float, "bwt": float})
+    if any(run.measured["fwt"] is not None for run in runs):
+        frame["fwt"] = pd.Series([run.measured["fwt"] for run in runs], dtype=float)
     settings = list(map(_settings, runs))
     for key in _swept_keys(runs, settings):
         frame[key] = [values.get(key) for values in settings]
@@ -51,7 +53,7 @@ def results_frame(folders: Sequence[RunFolder]) -> pd.DataFrame:
 
 
 def _row(run: Run) -> tuple[Any, ...]:
-    measures = run.measures()
+    measures = run.measured
     return run.stream, run.method, int(run.order), int(run.seed), measures["op"], measures["bwt"], run.source, run.label
 
 

@@ -1,61 +1,73 @@
 """Which runs may stand in one table, which in one row, and which are missing or there twice."""
 
 import json
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-import pandas as pd
-
+from cl_sweep.report import tuning
 from cl_sweep.report.clock_study import row_rank
+from cl_sweep.report.collect import bunch, flattened, listed
 from cl_sweep.report.finished import Run
-
-T = TypeVar("T")
+from cl_sweep.report.names import distinct_names, folded, short_value
+from cl_sweep.report.rows import Row
+from cl_sweep.report.streams import settle_streams
 
 STREAM_ORDER = ("standard_cl", "long_seq", "superni")
-MISSING_SHOWN = 8
 
 
 @dataclass
 class Group:
-    """Runs with one model, recipe, split and precision."""
+    """Runs with one model, recipe, split and precision, in the tables' order."""
 
     name: str
     runs: list[Run]
-    frame: pd.DataFrame  # a row for each run, in the tables' order: stream, label, order, seed and the measures
-    problems: list[str] = field(default_factory=list)
+    problems: list[str]
 
-    def rows(self) -> dict[tuple[str, str], list[Run]]:
-        return bunch(self.runs, lambda run: (run.stream, run.label))
+    @cached_property
+    def rows(self) -> list[Row]:
+        return [Row(runs, len(runs)) for runs in bunch(self.runs, lambda run: (run.stream, run.label)).values()]
 
-
-def bunch(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
-    bunches: dict[Hashable, list[T]] = defaultdict(list)
-    for item in items:
-        bunches[key(item)].append(item)
-    return dict(bunches)
+    @cached_property
+    def tuned_keys(self) -> list[str]:
+        """The tunable settings in which the rows differ, unless their labels already say so."""
+        found = [(key, short_value(value), row.label) for row in self.rows for key, value in row.settings.items()]
+        return [
+            key
+            for key, cells in bunch(found, lambda cell: cell[0]).items()
+            if len({value for _, value, _ in cells}) > 1
+            and not all(f"{key}={value}" in label for _, value, label in cells)
+        ]
 
 
 def make_groups(runs: Sequence[Run]) -> list[Group]:
-    settings = list(bunch(runs, lambda run: json.dumps(run.setting, sort_keys=True)).values())
-    names = _distinct_names([(members[0].setting_name, members[0].setting) for members in settings])
-    return [_group(name, members) for name, members in sorted(zip(names, settings, strict=True), key=lambda x: x[0])]
+    settings = bunch(runs, lambda run: json.dumps(run.setting, sort_keys=True)).values()
+    tables: list[list[Run]] = []
+    for alike in bunch(settings, lambda members: _fixed_key(members[0])).values():
+        tables += [[run for members in alike for run in members]] if tuning.may_share_tables(alike) else alike
+    names = distinct_names([(members[0].setting_name, _common_setting(members)) for members in tables])
+    return [_group(name, members) for name, members in sorted(zip(names, tables, strict=True), key=lambda x: x[0])]
+
+
+def _fixed_key(run: Run) -> str:
+    return json.dumps([run.setting_name, tuning.fixed_settings(run)], sort_keys=True)
+
+
+def _common_setting(runs: Sequence[Run]) -> dict[str, Any]:
+    first, *others = [flattened(members[0].setting) for members in bunch(runs, tuning.training_key).values()]
+    return {
+        ".".join(path[-2:]): value if all(other.get(path) == value for other in others) else "several"
+        for path, value in first.items()
+    }
 
 
 def _group(name: str, runs: list[Run]) -> Group:
-    problems = _join_renamed_streams(runs) + _separate_streams(runs)
-    methods = list(bunch(runs, lambda run: json.dumps(run.method_settings or run.label, sort_keys=True)).values())
-    labels = _distinct_names([(members[0].label, members[0].method_settings) for members in methods])
-    for label, members in zip(labels, methods, strict=True):
-        for run in members:
-            run.label = label
-
+    problems = settle_streams(runs) + _settle_labels(runs)
     kept = []
-    for copies in bunch(runs, lambda run: (run.stream, run.label, run.order, run.seed)).values():
-        # The fullest matrix serves the most measures.
-        first, *others = sorted(copies, key=lambda run: sum(score is None for row in run.scores for score in row))
+    for copies in bunch(runs, lambda run: (run.stream, run.label, run.trial)).values():
+        first, *others = sorted(copies, key=_fullness, reverse=True) if len(copies) > 1 else copies
         kept.append(first)
         for other in others:
             differs = "" if other.scores[-1] == first.scores[-1] else " Their final scores differ."
@@ -63,80 +75,45 @@ def _group(name: str, runs: list[Run]) -> Group:
                 f"Duplicate: {other.source} is the same run as {first.source}, which alone counts.{differs}"
             )
     kept.sort(key=_table_order)
-    keys = ("stream", "label", "order", "seed")
-    frame = pd.DataFrame([{key: getattr(run, key) for key in keys} | run.measures() for run in kept])
-    frame = frame.astype({key: float for key in frame.columns if key not in keys})
-    return Group(name, kept, frame, problems + _missing(kept) + _several_devices(kept))
+    return Group(name, kept, problems + _missing(kept) + _several_devices(kept))
 
 
-def _join_renamed_streams(runs: Sequence[Run]) -> list[str]:
-    """A stream is named after its folder, and a folder may be renamed in the middle of a study."""
-    first_names: dict[str, str] = {}
-    renamed: dict[str, str] = {}
-    for run in runs:
-        first = first_names.setdefault(json.dumps([run.order, run.checksums]), run.stream)
-        if run.checksums and first != run.stream and first not in renamed:
-            renamed[run.stream] = first
-    for run in runs:
-        run.stream = renamed.get(run.stream, run.stream)
-    return [
-        f"Joined: {name} has the data and order of {first}, and is shown as that." for name, first in renamed.items()
-    ]
+def _settle_labels(runs: Sequence[Run]) -> list[str]:
+    """Gives all runs of a method one label, which no other method or setting has."""
+    swept = tuning.swept_methods(runs)
 
+    def settings_of(run: Run) -> dict[str, Any]:
+        return run.method_settings | (tuning.training_settings(run) if tuning.method_key(run) in swept else {})
 
-def _separate_streams(runs: Sequence[Run]) -> list[str]:
-    """Two streams with one name but other data, tasks or orders get a row each."""
-    problems = []
-    for stream, members in bunch(runs, lambda run: run.stream).items():
-        versions: list[dict[Any, Any]] = []
+    methods = list(bunch(runs, lambda run: json.dumps(settings_of(run) or run.label, sort_keys=True)).values())
+    named, problems = [], []
+    for members in methods:
+        labels = list(dict.fromkeys(run.label for run in members))
+        newest = max(members, key=_time_written) if len(labels) > 1 else members[0]
+        named.append((newest.label, settings_of(newest)))
+        if len(labels) > 1:
+            problems.append(
+                f"Joined: {listed(labels, '; ')} are one method, shown by its newest label, {newest.label}."
+            )
+    for label, members in zip(distinct_names(named), methods, strict=True):
         for run in members:
-            facts = {("order", run.order): run.tasks, "tasks": sorted(run.tasks)}
-            facts |= {("task", task): checksums for task, checksums in run.checksums.items()}
-            version = next((known for known in versions if all(known.get(k, v) == v for k, v in facts.items())), None)
-            if version is None:
-                version = {"name": f"{stream} (version {len(versions) + 1})" if versions else stream}
-                versions.append(version)
-                if len(versions) > 1:
-                    problems.append(
-                        f"Kept apart as {version['name']}: runs with other data or tasks, such as {run.source}."
-                    )
-            version.update(facts)
-            run.stream = version["name"]
+            run.label = label
     return problems
 
 
-def _distinct_names(named: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
-    """Where different settings share a name, each name gets the values in which they differ."""
-    flat = [flattened(settings) for _, settings in named]
-    names = []
-    for (name, _), own in zip(named, flat, strict=True):
-        namesakes = [other for (other_name, _), other in zip(named, flat, strict=True) if other_name == name]
-        keys = sorted({key for other in namesakes for key in other if any(o.get(key) != other[key] for o in namesakes)})
-        differences = dict.fromkeys(f"{_short_key(key)}={_short(own.get(key))}" for key in keys)
-        names.append(f"{name} [{', '.join(differences)}]" if differences else name)
-    # Shortened keys or checksums could still coincide.
-    return [
-        name if names.count(name) == 1 else f"{name} #{names[:at].count(name) + 1}" for at, name in enumerate(names)
-    ]
+def _time_written(run: Run) -> int:
+    return run.folder.result_path.stat().st_mtime_ns if run.folder else 0
 
 
-def flattened(settings: dict[str, Any], path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
-    flat: dict[tuple[str, ...], Any] = {}
-    for key, value in settings.items():
-        flat |= flattened(value, (*path, key)) if isinstance(value, dict) else {(*path, key): value}
-    return flat
-
-
-def _short_key(path: tuple[str, ...]) -> str:
-    return ".".join(path[-2:]).removeprefix("algorithm.")  # a class's fields are typed without it
-
-
-def _short(value: Any) -> str:
-    return re.sub(r"^([0-9a-f]{8})[0-9a-f]{56}$", r"\1", value) if isinstance(value, str) else json.dumps(value)
+def _fullness(run: Run) -> tuple[int, bool]:
+    """Of two copies of a run, the one with more scores, or with its predictions, serves more tables."""
+    rows = [*run.scores, run.zero_shot or [], *run.held_out_scores.values()]
+    return sum(score is not None for row in rows for score in row), run.has_predictions
 
 
 def _table_order(run: Run) -> tuple[Any, ...]:
-    place = STREAM_ORDER.index(run.stream) if run.stream in STREAM_ORDER else len(STREAM_ORDER)
+    stream = folded(run.stream)
+    place = STREAM_ORDER.index(stream) if stream in STREAM_ORDER else len(STREAM_ORDER)
     return place, run.stream, row_rank(run), run.label, run.order.zfill(20), run.seed.zfill(20)
 
 
@@ -144,15 +121,15 @@ def _missing(runs: Sequence[Run]) -> list[str]:
     """An order and seed that one method of a stream has, and another lacks."""
     problems, labels = [], dict.fromkeys(run.label for run in runs)
     for stream, members in bunch(runs, lambda run: run.stream).items():
-        here = {run.label for run in members}
-        if absent := [label for label in labels if label not in here]:
-            problems.append(f"Missing: {stream} has no run of {'; '.join(absent)}.")
-        everywhere = dict.fromkeys((run.order, run.seed) for run in members)
-        for label, present in bunch(members, lambda run: run.label).items():
-            has = {(run.order, run.seed) for run in present}
+        trials = {label: {run.trial for run in own} for label, own in bunch(members, lambda run: run.label).items()}
+        if absent := [label for label in labels if label not in trials]:
+            problems.append(f"Missing: {stream} has no run of {listed(absent, '; ')}.")
+        everywhere = dict.fromkeys(run.trial for run in members)
+        for has, methods in bunch(trials.items(), lambda method: frozenset(method[1])).items():
             if lacks := [f"order {order} seed {seed}" for order, seed in everywhere if (order, seed) not in has]:
-                more = f", and {len(lacks) - MISSING_SHOWN} more" if len(lacks) > MISSING_SHOWN else ""
-                problems.append(f"Missing: {label} on {stream} lacks {', '.join(lacks[:MISSING_SHOWN])}{more}.")
+                names = listed((label for label, _ in methods), "; ")
+                verb = "lacks" if len(methods) == 1 else "lack"
+                problems.append(f"Missing: {names} on {stream} {verb} {listed(lacks)}.")
     return problems
 
 

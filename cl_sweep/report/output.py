@@ -5,23 +5,44 @@ from pathlib import Path
 
 from cl_sweep.errors import UserError
 from cl_sweep.files import write_atomically
-from cl_sweep.report.html import Section, as_html
 from cl_sweep.report.render import as_csv, as_latex, as_markdown, latex_document
 from cl_sweep.report.scores_csv import scores_as_csv
+from cl_sweep.report.sections import Section
 from cl_sweep.store.folder import slug
 
 # Lists what was written, so that no table or figure of an earlier state stays beside newer ones.
 MANIFEST = ".written"
 
 
-def write_files(
-    out: Path, sections: Sequence[Section], problems: Sequence[str], report: bool, inputs: Sequence[Path]
-) -> None:
-    files = {"report.html": as_html(sections, problems).encode()} if report else {}
-    for number, section in enumerate(sections, 1):
-        folder = f"{number}-{slug(section.group.name)}/" if len(sections) > 1 else ""
-        files |= {folder + name: content for name, content in _section_files(section, problems).items()}
+def table_files(sections: Sequence[Section], problems: Sequence[str]) -> dict[str, bytes]:
+    return {
+        folder + name: content
+        for folder, section in zip(_folders(sections), sections, strict=True)
+        for name, content in _section_files(section, problems).items()
+    }
 
+
+def report_files(sections: Sequence[Section], problems: Sequence[str]) -> dict[str, bytes]:
+    """Drawing may add to a section's problems, so this comes before they are printed or written."""
+    from cl_sweep.report.figures.draw import draw_figures
+    from cl_sweep.report.html import as_html
+
+    pictures = draw_figures(sections)
+    files = {"report.html": as_html(sections, pictures, problems).encode()}
+    for folder, of_section in zip(_folders(sections), pictures, strict=True):
+        for picture in of_section:
+            stem = f"{folder}figures/{picture.name}"
+            files |= {f"{stem}.png": picture.png, f"{stem}.pdf": picture.pdf}
+    return files
+
+
+def _folders(sections: Sequence[Section]) -> list[str]:
+    if len(sections) == 1:
+        return [""]
+    return [f"{number}-{slug(section.group.name)}/" for number, section in enumerate(sections, 1)]
+
+
+def write_files(out: Path, files: dict[str, bytes], inputs: Sequence[Path]) -> None:
     manifest, sources = out / MANIFEST, {path.resolve() for path in inputs}
     earlier = set(manifest.read_text(encoding="utf-8").splitlines()) if manifest.is_file() else set()
     for name in files:
@@ -49,6 +70,4 @@ def _section_files(section: Section, problems: Sequence[str]) -> dict[str, bytes
         files[f"{table.name}.md"] = as_markdown(table, group.name).encode()
         files[f"{table.name}.tex"] = as_latex(table, group.name).encode()
         files[f"{table.name}.csv"] = as_csv(table.values).encode("utf-8-sig")
-    for picture in section.pictures:
-        files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
     return files

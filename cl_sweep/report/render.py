@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Callable, Iterator
 
 import pandas as pd
 
@@ -33,30 +34,46 @@ LATEX = {
     "Δ": r"$\Delta$",
     **{letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθκλμνξπρστφχψω", GREEK.split(), strict=True)},
 }
+TO_LATEX = str.maketrans(LATEX)
 
 
 def as_text(table: Table) -> str:
-    header, *rows = aligned([table.header, *table.rows], table.text_columns)
-    notes = [line for note in table.notes for line in textwrap.wrap(note, NOTE_WIDTH)]
-    return "\n".join([table.title, header, "-" * len(header), *rows, *notes])
+    above = [table.spanners, table.header] if table.spanners else [table.header]
+    lines = aligned([*above, *_marked(table, table.rows, best="* {}", tie="~ {}")], table.text_columns)
+    header, rows = lines[: len(above)], lines[len(above) :]
+    body = _with_headings(table, rows, lambda heading, at: f"\n{heading}:" if at else f"{heading}:")
+    notes = [line for note in table.notes_with_marks("A *", "A ~") for line in textwrap.wrap(note, NOTE_WIDTH)]
+    return "\n".join([table.title, *header, "-" * len(header[-1]), *body, *notes])
 
 
 def as_markdown(table: Table, setting: str) -> str:
     def line(cells: list[str]) -> str:
-        return "| " + " | ".join(map(_markdown, cells)) + " |"
+        return "| " + " | ".join(cells) + " |"
 
-    rule = "|" + "|".join(":---" if at < table.text_columns else "---:" for at in range(len(table.header))) + "|"
-    body = "\n".join([line(table.header), rule, *map(line, table.rows)])
-    return "\n\n".join([f"### {_markdown(table.title)}", _markdown(setting), body, *map(_markdown, table.notes)]) + "\n"
+    spanners = table.spanners or [""] * len(table.header)
+    header = [_markdown(f"{spanner} {title}") for spanner, title in zip(spanners, table.header, strict=True)]
+    rule = "|" + "|".join(":---" if at < table.text_columns else "---:" for at in range(len(header))) + "|"
+    cells = _marked(table, [list(map(_markdown, row)) for row in table.rows], best="**{}**", tie="*{}*")
+    rest = [""] * (len(header) - 1)
+    rows = _with_headings(table, list(map(line, cells)), lambda heading, _: line([f"*{_markdown(heading)}*", *rest]))
+    notes = map(_markdown, table.notes_with_marks("Bold", "Italic type"))
+    body = "\n".join([line(header), rule, *rows])
+    return "\n\n".join([f"### {_markdown(table.title)}", _markdown(setting), body, *notes]) + "\n"
 
 
 def as_latex(table: Table, setting: str) -> str:
-    def line(cells: list[str]) -> str:
+    def escaped(cells: list[str]) -> list[str]:
         texts, numbers = cells[: table.text_columns], cells[table.text_columns :]
-        return " & ".join([*map(_latex, texts), *(_latex(cell).replace("-{}", "$-$") for cell in numbers)]) + r" \\"
+        return [*map(_latex, texts), *(_latex(cell).replace("-{}", "$-$") for cell in numbers)]
+
+    def heading_lines(heading: str, at: int) -> str:
+        line = rf"\multicolumn{{{len(table.header)}}}{{l}}{{\emph{{{_latex(heading)}}}}} \\"
+        return f"\\midrule\n{line}" if at else line
 
     columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
-    caption = " ".join([f"{table.title.removeprefix('Table 1: ')} ({setting}).", *table.notes])
+    notes = table.notes_with_marks("Bold", "Underlining")
+    caption = " ".join([f"{table.title.removeprefix('Table 1: ')} ({setting}).", *notes])
+    cells = _marked(table, list(map(escaped, table.rows)), best=r"\textbf{{\boldmath {}}}", tie=r"\underline{{{}}}")
     lines = [
         "% Needs the packages booktabs and graphicx, and T1 font encoding.",
         r"\begin{table}[htbp]",
@@ -65,14 +82,43 @@ def as_latex(table: Table, setting: str) -> str:
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{columns}}}",
         r"\toprule",
-        line(table.header),
+        *_latex_spanners(table),
+        _latex_row(list(map(_latex, table.header))),
         r"\midrule",
-        *map(line, table.rows),
+        *_with_headings(table, list(map(_latex_row, cells)), heading_lines),
         r"\bottomrule",
         r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _latex_spanners(table: Table) -> list[str]:
+    cells, rules, start = [], [], 1
+    for title, width in table.spans():
+        cells.append(rf"\multicolumn{{{width}}}{{c}}{{{_latex(title)}}}")
+        if title:
+            rules.append(rf"\cmidrule(lr){{{start}-{start + width - 1}}}")
+        start += width
+    return [_latex_row(cells), " ".join(rules)] if cells else []
+
+
+def _marked(table: Table, rows: list[list[str]], best: str, tie: str) -> list[list[str]]:
+    marked = [list(row) for row in rows]
+    for (row, column), mark in table.marks.items():
+        marked[row][column] = (best if mark == "best" else tie).format(rows[row][column])
+    return marked
+
+
+def _with_headings(table: Table, lines: list[str], as_line: Callable[[str, int], str]) -> Iterator[str]:
+    for at, line in enumerate(lines):
+        if at in table.headings:
+            yield as_line(table.headings[at], at)
+        yield line
 
 
 def latex_document(tables: list[Table], setting: str) -> str:
@@ -89,7 +135,8 @@ def latex_document(tables: list[Table], setting: str) -> str:
 
 def beyond_pdflatex(tables: list[Table]) -> str:
     """A few of the tables' characters that are neither Latin nor translated here."""
-    text = "".join(cell for table in tables for row in (*table.rows, table.notes) for cell in row)
+    rows = [row for table in tables for row in (*table.rows, table.header, table.spanners, table.notes, [table.title])]
+    text = "".join(cell for row in rows for cell in row)
     return " ".join(sorted({character for character in text if character > "\u017f"} - {*LATEX, *"‘’“”—…"})[:5])  # noqa: RUF001
 
 
@@ -114,4 +161,4 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return "".join(LATEX.get(character, character) for character in " ".join(text.split()))
+    return " ".join(text.split()).translate(TO_LATEX)

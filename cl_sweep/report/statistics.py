@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 
 from scipy.special import stdtr, stdtrit
 
@@ -11,6 +11,7 @@ LEVEL = 0.05
 MIN_PAIRS = 3
 # Below this, differences are equal but for rounding.
 NO_SPREAD = 1e-9
+CANNOT_TELL = "cannot tell"
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,31 @@ class PairedTest:
     high: float = math.nan
     p: float = math.nan
     p_equivalent: float = math.nan
+    spread: float = math.nan  # of the differences
+    error: float = math.nan  # of their mean
 
 
-def paired_test(differences: Sequence[float], margin: float) -> PairedTest:
-    """A two-sided t-test with its 95% interval, and two one-sided tests that the mean lies within ±margin."""
-    pairs, mean = len(differences), fmean(differences) if differences else math.nan
-    spread = stdev(differences) if pairs >= MIN_PAIRS else 0.0
-    if spread < NO_SPREAD:
+def standard_deviation(values: Sequence[float]) -> float:
+    """That of a sample, so NaN for fewer than two values. `statistics.stdev` is many times slower."""
+    if len(values) < 2:
+        return math.nan
+    mean = fmean(values)
+    return math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1))
+
+
+def paired_test(differences: Sequence[float], margin: float, weights: Sequence[float] | None = None) -> PairedTest:
+    """A two-sided t-test with its 95% interval, and two one-sided tests that the mean lies within ±margin.
+
+    `weights` add up to 1. Unequal ones widen the interval, and make the test slightly conservative.
+    """
+    pairs = len(differences)
+    if not pairs:
+        return PairedTest(0, math.nan)
+    weights = weights or [1 / pairs] * pairs
+    mean, spread = fmean(differences, weights), standard_deviation(differences)
+    if pairs < MIN_PAIRS or spread < NO_SPREAD:
         return PairedTest(pairs, mean)
-    error, freedom = spread / math.sqrt(pairs), pairs - 1
+    error, freedom = spread * math.hypot(*weights), pairs - 1
     reach = float(stdtrit(freedom, 1 - LEVEL / 2)) * error
     return PairedTest(
         pairs,
@@ -40,6 +57,8 @@ def paired_test(differences: Sequence[float], margin: float) -> PairedTest:
         high=mean + reach,
         p=float(2 * stdtr(freedom, -abs(mean) / error)),
         p_equivalent=float(stdtr(freedom, (abs(mean) - margin) / error)),
+        spread=spread,
+        error=error,
     )
 
 
@@ -57,4 +76,4 @@ def verdict(mean: float, p: float, p_equivalent: float) -> str:
     if p < LEVEL:
         direction = "better" if mean > 0 else "worse"
         return f"{direction}, within the margin" if within_margin else direction
-    return "equivalent" if within_margin else "cannot tell"
+    return "equivalent" if within_margin else CANNOT_TELL

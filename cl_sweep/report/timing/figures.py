@@ -6,25 +6,47 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from cl_sweep.report.clock_study import BASELINE, GATE, has_fixed_cue
-from cl_sweep.report.figures import Drawn
+from cl_sweep.report.collect import bunch
+from cl_sweep.report.figures.methods import SPREAD
+from cl_sweep.report.figures.parts import MAX_NAMED_TASKS, Drawn, legend_below, panels, shortened
+from cl_sweep.report.figures.selection import Selection, on_one_run, on_shared_runs
+from cl_sweep.report.figures.style import Look
 from cl_sweep.report.finished import Run
-from cl_sweep.report.groups import bunch
-from cl_sweep.report.panels import MARKERS, MAX_NAMED_TASKS, MAX_PANELS, panels
+from cl_sweep.report.rows import Row
 
-GATE_VALUES = ["alpha", "lambda_kl", "lambda_perf"]
+GATE_VALUES = {"alpha": "α", "lambda_kl": "λ of KL", "lambda_perf": "λ of Perf"}
+MAX_TRACES = 12
+CHARACTERS_ACROSS = 120  # of a task's name, in a panel
+
+Traces = dict[str, pd.DataFrame]  # by label
 
 
-def timing_figures(firsts: Sequence[Run], summary: pd.DataFrame, problems: list[str]) -> Iterator[Drawn]:
-    read = [(run, _read_steps(run, problems)) for run in firsts[:MAX_PANELS]]
-    traces = [(run, steps) for run, steps in read if steps is not None]
-    if clocks := [(run, steps) for run, steps in traces if "tau" in steps]:
-        yield "clock", "tau, the next threshold (dashed) and the replays (triangles).", _clocks(clocks)
-    if gates := [(run, steps) for run, steps in traces if set(GATE_VALUES) <= set(steps.columns)]:
-        yield "gate", "the gate's alpha and lambdas at each probe step.", _gates(gates)
-    if any(has_fixed_cue(run) for run in firsts):
-        yield "lambda", "OP by cue and λ, with the standard deviation over orders.", _lambda_grid(firsts, summary)
+def timing_figures(rows: Sequence[Row], looks: dict[str, Look], problems: list[str]) -> Iterator[Drawn]:
+    selection = on_one_run(rows)
+    traces = {row.label: steps for row in selection.rows if (steps := _read_steps(row.first, problems)) is not None}
+    for name, title, keys, draw in (
+        ("clock", "The drift clock and its replay passes", {"tau"}, _clocks),
+        ("gate", "The gate's α and λs at each probe step", set(GATE_VALUES), _gates),
+    ):
+        if having := [(label, steps) for label, steps in traces.items() if keys <= set(steps.columns)]:
+            figure = draw(dict(having[:MAX_TRACES]))
+            figure.suptitle(selection.trials)
+            first = f"The first {MAX_TRACES} of {len(having)} methods. " if len(having) > MAX_TRACES else ""
+            yield Drawn(name, title, first + selection.caption, figure)
+
+    if any(has_fixed_cue(row.first) for row in rows):
+        selection = on_shared_runs([row for row in rows if has_fixed_cue(row.first) or _is_a_level(row)])
+        if any(has_fixed_cue(row.first) for row in selection.rows):
+            caption = f"Bars show {SPREAD}. {selection.caption}"
+            yield Drawn("lambda", "OP by cue and λ", caption, _lambda_grid(selection, looks))
+
+
+def _is_a_level(row: Row) -> bool:
+    """It is drawn as a line across the λ grid."""
+    return row.first.method in (BASELINE, GATE)
 
 
 def _read_steps(run: Run, problems: list[str]) -> pd.DataFrame | None:
@@ -45,58 +67,70 @@ def _read_steps(run: Run, problems: list[str]) -> pd.DataFrame | None:
 
 
 def _mark_tasks(panel: Axes, steps: pd.DataFrame) -> None:
-    starts = steps.index[steps["step"] == 1]
+    starts = list(steps.index[steps["step"] == 1])
     for start in starts[1:]:
         panel.axvline(start - 0.5, color="0.85", lw=0.8, zorder=0)
     if len(starts) <= MAX_NAMED_TASKS:
-        for start in starts:
-            name = str(steps["task"][start])[:20]
-            panel.text(start, 1, f" {name}", transform=panel.get_xaxis_transform(), va="top", size=7, color="0.4")
-    panel.set(xlabel="optimiser step", xlim=(0, len(steps) + 1))
+        for start, end in zip(starts, [*starts[1:], len(steps) + 1], strict=False):
+            name = shortened(str(steps["task"][start]))
+            fits = len(name) < CHARACTERS_ACROSS * (end - start) / len(steps)
+            place: dict[str, Any] = {"transform": panel.get_xaxis_transform(), "ha": "center", "va": "top"}
+            panel.text((start + end - 1) / 2, 1, name, size=7, color="0.4", rotation=0 if fits else 90, **place)
+    panel.set_xlim(0, len(steps) + 1 + len(steps) // 100)
 
 
-def _clocks(traces: Sequence[tuple[Run, pd.DataFrame]]) -> Figure:
-    figure, axes = panels([run for run, _ in traces], 1, 9, 2.0)
-    for (_, steps), panel in zip(traces, axes, strict=True):
+def _clocks(traces: Traces) -> Figure:
+    figure, axes = panels(list(traces), 1, 7, 1.55)
+    tau: dict[str, Any] = {"color": "C0"}
+    threshold: dict[str, Any] = {"color": "0.5", "ls": "--", "lw": 0.8}
+    replay: dict[str, Any] = {"color": "C3", "ls": "", "marker": "v"}
+    for steps, panel in zip(traces.values(), axes, strict=True):
         for _, task in steps.groupby("task", sort=False):
-            panel.plot(task.index, task["tau"], color="C0")
+            panel.plot(task.index, task["tau"], **tau)
             if "next_threshold" in task:
-                panel.step(task.index, task["next_threshold"], "--", where="post", color="0.5", lw=0.8)
+                panel.step(task.index, task["next_threshold"], where="post", **threshold)
         replays = steps[steps["passes"] > 0]
-        panel.plot(replays.index, replays["tau"], "v", color="C3", ms=6)
-        panel.set(ylabel="tau", ylim=(0, 1.3 * steps["tau"].max() or 1))
+        panel.plot(replays.index, replays["tau"], **replay)
+        highest = steps.filter(["tau", "next_threshold"]).astype(float).max().max()
+        panel.set(ylabel="tau", ylim=(0, 1.2 * highest or 1))
         _mark_tasks(panel, steps)
+    axes[-1].set_xlabel("optimiser step")
+    keys = {"tau": tau, "next threshold": threshold, "replay pass": replay}
+    legend_below(figure, {name: Line2D([], [], **style) for name, style in keys.items()})
     return figure
 
 
-def _gates(traces: Sequence[tuple[Run, pd.DataFrame]]) -> Figure:
-    figure, axes = panels([run for run, _ in traces], 1, 9, 2.4)
-    for (_, steps), panel in zip(traces, axes, strict=True):
-        values = steps[GATE_VALUES].dropna()
+def _gates(traces: Traces) -> Figure:
+    figure, axes = panels(list(traces), 1, 7, 1.7)
+    for steps, panel in zip(traces.values(), axes, strict=True):
+        values = steps[list(GATE_VALUES)].dropna()
         lines = panel.plot(values.index, values, marker=".", ms=3)
-        panel.legend(lines, ["α", "λ of KL", "λ of Perf"], loc="center left", bbox_to_anchor=(1, 0.5))
         panel.set_ylim(0, 1.2 * values.to_numpy().max())
         _mark_tasks(panel, steps)
+    axes[-1].set_xlabel("optimiser step")
+    legend_below(figure, dict(zip(GATE_VALUES.values(), lines, strict=True)))
     return figure
 
 
-def _lambda_grid(firsts: Sequence[Run], summary: pd.DataFrame) -> Figure:
-    figure = Figure((6.5, 3.2))
-    panel, rows = figure.subplots(), summary.set_index("method")
+def _lambda_grid(selection: Selection, looks: dict[str, Look]) -> Figure:
+    figure, rows = Figure((5.5, 3.2)), selection.rows
+    panel = figure.subplots()
     handles: dict[str, Any] = {}
-    fixed = [run for run in firsts if has_fixed_cue(run)]
-    lambdas = sorted({run.schedule["lambda"] for run in fixed})
+    fixed = [row for row in rows if has_fixed_cue(row.first)]
+    lambdas = sorted({row.first.schedule["lambda"] for row in fixed})
     # By the label without its λ, so that variants of a cue get lines of their own.
-    series = bunch(fixed, lambda run: run.label.replace(f" λ={run.schedule['lambda']:.12g}", ""))
-    for at, (cue, runs) in enumerate(series.items()):
-        cells = rows.loc[[run.label for run in runs]]
-        places = [lambdas.index(run.schedule["lambda"]) + 0.04 * at for run in runs]
-        handles[cue] = panel.errorbar(places, cells["op"], cells["op_std"], marker=MARKERS[at % 8], capsize=3)
-    for run in firsts:
-        if run.method in (BASELINE, GATE):
-            style = "--" if run.method == BASELINE else ":"
-            handles[run.label] = panel.axhline(rows["op"][run.label], ls=style, color="0.3", lw=1)
-    panel.set_xticks(range(len(lambdas)), [f"{value:g}" for value in lambdas])
-    panel.set(xlabel="λ", ylabel="OP", xlim=(-0.5, len(lambdas) - 0.5))
-    figure.legend(list(handles.values()), list(handles), loc="outside right center")
+    series = bunch(fixed, lambda row: row.label.replace(f" λ={row.first.schedule['lambda']:.12g}", ""))
+    for at, members in enumerate(series.values()):
+        shift = min(0.08, 0.6 / len(series)) * (at - (len(series) - 1) / 2)
+        places = [lambdas.index(row.first.schedule["lambda"]) + shift for row in members]
+        panel.plot(places, [row.mean("op") for row in members], color="0.7", lw=1)
+        for place, row in zip(places, members, strict=True):
+            bars = panel.errorbar(place, row.mean("op"), row.spread("op"), ls="", capsize=3, **vars(looks[row.label]))
+            handles[row.label] = bars.lines[0]
+    for row in filter(_is_a_level, rows):
+        style = "--" if row.first.method == BASELINE else ":"
+        handles[row.label] = panel.axhline(row.mean("op"), ls=style, color=looks[row.label].color, lw=1.2)
+    panel.set_xticks(range(len(lambdas)), [f"{value:g}" for value in lambdas], rotation=90 if len(lambdas) > 12 else 0)
+    panel.set(xlabel="λ", ylabel="OP", title=selection.title, xlim=(-0.5, len(lambdas) - 0.5))
+    legend_below(figure, handles)
     return figure

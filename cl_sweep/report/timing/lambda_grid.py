@@ -1,50 +1,65 @@
 """The λ grid: each cue and weight beside the baseline and the gate."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 import pandas as pd
 
 from cl_sweep.report.clock_study import BASELINE, GATE, has_fixed_cue
 from cl_sweep.report.finished import Run
 from cl_sweep.report.groups import Group
-from cl_sweep.report.summaries import SPREAD_NOTE, score_cells, summarise
+from cl_sweep.report.rows import BLOCKS_NOTE, SPREAD_NOTE, Row, headings_of, make_blocks
 from cl_sweep.report.table import NO_VALUE, Table, count, number
+from cl_sweep.report.tables.summaries import score_cells
 
 
-def lambda_grid(group: Group) -> Table | None:
-    firsts = [runs[0] for runs in group.rows().values()]
-    if not any(has_fixed_cue(run) or _is_a(GATE, run) for run in firsts):
+def lambda_grid(group: Group, compared: Sequence[tuple[Row, Row]]) -> Table | None:
+    rows = [row for row in group.rows if has_fixed_cue(row.first) or _schedule(row.first) in (BASELINE, GATE)]
+    if all(_schedule(row.first) == BASELINE and not has_fixed_cue(row.first) for row in rows):
         return None
-    summary = summarise(group, pd.DataFrame(map(_clock_measures, group.runs), dtype=float))
-    values = summary.join(pd.DataFrame([run.schedule for run in firsts]).reindex(columns=["cue", "lambda"]))
-    values = values[[has_fixed_cue(run) or _is_a(BASELINE, run) or _is_a(GATE, run) for run in firsts]]
-    moved = [column for column in values.columns if column.startswith("moved_")]
-    values = values[
-        ["stream", "method", "cue", "lambda", "op", "op_std", "bwt", "bwt_std", "passes", "alpha", *moved, "runs"]
-    ]
-    rows = []
-    for row in values.to_dict("records"):
-        shares = [f"{key.removeprefix('moved_')} {row[key]:.0f}%" for key in moved if pd.notna(row[key])]
-        cues = ", ".join(shares) or NO_VALUE
-        rows.append(
-            [
-                row["stream"],
-                row["method"],
-                *score_cells(row),
-                count(row["passes"]),
-                number(row["alpha"]),
-                cues,
-                count(row["runs"]),
-            ]
-        )
+    cues = list(dict.fromkeys(cue for run in group.runs for cue in run.schedule.get("moved_the_clock", ())))
+    blocks = make_blocks(rows, compared)
+    records = [_record(row, cues) | {"block": block.number} for block in blocks for row in block.rows]
     header = ["Stream", "Method", "OP", "BWT", "Passes", "Final α", "Moved the clock", "Runs"]
+    headings = headings_of(blocks)
     notes = [SPREAD_NOTE, "Moved the clock is the share of probe steps at which a cue pushed it."]
-    return Table("lambda_grid", "The λ grid", header, rows, 2, values, notes)
+    notes += [BLOCKS_NOTE] if headings else []
+    lines = [_cells(record, cues) for record in records]
+    return Table("lambda_grid", "The λ grid", header, lines, 2, pd.DataFrame(records), notes, headings)
 
 
-def _is_a(schedule: str, run: Run) -> bool:
-    return (run.added_schedule or run.method) == schedule
+def _schedule(run: Run) -> str:
+    return run.added_schedule or run.method
 
 
-def _clock_measures(run: Run) -> dict[str, float | None]:
+def _record(row: Row, cues: Sequence[str]) -> dict[str, Any]:
+    return {
+        "stream": row.stream,
+        "method": row.name,
+        "cue": row.first.schedule.get("cue"),
+        "lambda": row.first.schedule.get("lambda"),
+        **row.summary("op", "bwt"),
+        "passes": row.mean("passes"),
+        "alpha": row.mean(lambda run: run.schedule.get("alpha")),
+        **{f"moved_{cue}": row.mean(partial(_share_moved, cue)) for cue in cues},
+        "runs": len(row.runs),
+    }
+
+
+def _share_moved(cue: str, run: Run) -> float | None:
     probe_steps, moved = run.schedule.get("probe_steps"), run.schedule.get("moved_the_clock", {})
-    shares = {f"moved_{cue}": 100 * times / probe_steps for cue, times in moved.items() if probe_steps}
-    return {"alpha": run.schedule.get("alpha"), **shares}
+    return 100 * moved[cue] / probe_steps if probe_steps and cue in moved else None
+
+
+def _cells(record: dict[str, Any], cues: Sequence[str]) -> list[str]:
+    shares = [f"{cue} {record[f'moved_{cue}']:.0f}%" for cue in cues if pd.notna(record[f"moved_{cue}"])]
+    return [
+        record["stream"],
+        record["method"],
+        *score_cells(record),
+        count(record["passes"]),
+        number(record["alpha"]),
+        ", ".join(shares) or NO_VALUE,
+        count(record["runs"]),
+    ]

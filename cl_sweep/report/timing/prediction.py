@@ -1,7 +1,7 @@
 """How well each signal predicts forgetting, from the probe readings in the traces of method=forecast."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cl_sweep.report.collect import bunch, listed
 from cl_sweep.report.finished import Run
 from cl_sweep.report.groups import Group
 from cl_sweep.report.table import NO_VALUE, Table, count, number
@@ -32,46 +33,55 @@ CUES = ("l2", "kl", "perf", "loss_change", "loss_rise", "entropy")
 MIN_READINGS = 20
 NOTES = [
     "Outcomes are changes on the held-out probes: over the next probe interval, over the later one after that, or "
-    "in the pass that follows the reading. No pass falls in those intervals.",
-    "* The outcome starts at the signal's own reading, so a chance high that falls back counts as predicted.",
-    "R² is that of a least-squares line on runs that it was not fitted to: each seed is left out in turn, or each "
-    "order if there is one seed. At 0 or below, the mean does as well. For * outcomes, the forecast's R² is that of "
-    "the numbers that the run gave at the time.",
-    "Gain is the R² that a signal adds to the step count, or to the mean if that does better. Runs helped counts the "
-    "runs whose error it lowers.",
+    "in the pass that follows the reading. A * outcome starts at the signal's own reading, so a chance high that "
+    "falls back counts as predicted.",
+    "The step count's row is the R² of a least-squares fit, on seeds or orders that it was not fitted to. The other "
+    "rows are the R² that a signal adds to that, or to the mean if the mean does better, with the runs whose error "
+    "it lowers in brackets. The CSV file also has each signal's own R² and rank correlation.",
 ]
+STEP_COUNT = "step count"
 
 
 def predictions_table(group: Group) -> Table | None:
-    found = []
-    for (stream, label), runs in group.rows().items():
-        if not {"predicts", "predictors"} <= runs[0].schedule.keys():
+    found, headings = [], {}
+    lines: list[list[str]] = []
+    lacking: dict[str, list[str]] = defaultdict(list)
+    for row in group.rows:
+        if not {"predicts", "predictors"} <= row.first.schedule.keys():
             continue
-        cases, lacking = _cases(runs, group.problems), []
-        for outcome in OUTCOMES:
-            rows = _signals(pd.DataFrame([case for case in cases if case["outcome"] == outcome]))
-            found += [{"stream": stream, "method": label, "outcome": outcome} | row for row in rows]
-            lacking += [] if rows else [outcome.rstrip("*")]
-        if lacking:
-            group.problems.append(
-                f"Not in the table of what predicts forgetting, for {label} on {stream}: {', '.join(lacking)}. "
-                f"An outcome needs {MIN_READINGS} readings that differ, from two seeds or orders."
-            )
+        cases = bunch(_cases(row.runs, group.problems), lambda case: case["outcome"])
+        outcomes = {outcome: _signals(pd.DataFrame(cases.get(outcome, []))) for outcome in OUTCOMES}
+        for outcome, signals in outcomes.items():
+            found += [{"stream": row.stream, "method": row.label, "outcome": outcome} | signal for signal in signals]
+        if any(outcomes.values()):
+            headings[len(lines)] = f"{row.label} on {row.stream}"
+            lines += _lines(list(outcomes.values()))
+        if names := [outcome.rstrip("*") for outcome, signals in outcomes.items() if not signals]:
+            lacking[", ".join(names)].append(f"{row.label} on {row.stream}")
+    for names_lacking, rows in lacking.items():
+        group.problems.append(
+            f"Not in the table of what predicts forgetting, for {listed(rows, '; ', most=2)}: {names_lacking}. "
+            f"An outcome needs {MIN_READINGS} readings that differ, from two seeds or orders."
+        )
     if not found:
         return None
+    header = ["Signal", *OUTCOMES]
+    return Table("foretelling", "What predicts forgetting?", header, lines, 1, pd.DataFrame(found), NOTES, headings)
+
+
+def _lines(outcomes: Sequence[Sequence[dict[str, Any]]]) -> list[list[str]]:
+    """A line for each signal, with a cell for each outcome."""
+
+    def cell(signal: dict[str, Any]) -> str:
+        if signal["signal"] == STEP_COUNT:
+            return number(signal["r2"], sign=True)
+        return f"{number(signal['gain'], sign=True)} ({signal['helped']} of {signal['runs']})"
+
     lines = [
-        [
-            *(row[key] for key in ("stream", "method", "outcome", "signal")),
-            number(row["correlation"], sign=True),
-            number(row["r2"]),
-            number(row["gain"], sign=True),
-            NO_VALUE if row["helped"] is None else f"{row['helped']} of {row['runs']}",
-            count(row["readings"]),
-        ]
-        for row in found
+        [name, *(cell(signals[at]) if signals else NO_VALUE for signals in outcomes)]
+        for at, name in enumerate((STEP_COUNT, *CUES, "forecast"))
     ]
-    header = ["Stream", "Method", "Outcome", "Signal", "Rank correlation", "R²", "Gain", "Runs helped", "Readings"]
-    return Table("foretelling", "What predicts forgetting?", header, lines, 4, pd.DataFrame(found), NOTES)
+    return [*lines, ["Readings", *(count(signals[0]["readings"]) if signals else NO_VALUE for signals in outcomes)]]
 
 
 def _cases(runs: Sequence[Run], problems: list[str]) -> list[dict[str, Any]]:
@@ -143,7 +153,7 @@ def _signals(cases: pd.DataFrame) -> list[dict[str, Any]]:
     runs = cases.groupby(["order", "seed"]).ngroup().to_numpy()
     sizes = {"runs": len(set(runs)), "readings": len(cases)}
     blank = {"correlation": np.nan, "gain": np.nan, "helped": None}
-    rows = [{"signal": "step count", "r2": 1 - of_counts / of_mean} | blank | sizes]
+    rows = [{"signal": STEP_COUNT, "r2": 1 - of_counts / of_mean} | blank | sizes]
     for name in (*CUES, "forecast"):
         signal, varies = cases[name], cases[name].nunique() > 1
         as_made = name == "forecast" and not OUTCOMES[cases["outcome"][0]].skipped

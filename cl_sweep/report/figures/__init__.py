@@ -1,0 +1,1 @@
+"""The general figures. Only `--report` imports them, and with them matplotlib."""
