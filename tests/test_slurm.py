@@ -183,6 +183,18 @@ def test_runs_that_share_a_job_fail_alone_and_are_requeued_together(cluster, stu
     assert on_slurm == [run.essence() for run in study.sweep(*grid, "lambda=2,4", "study=local")]
 
 
+def test_tune_is_one_submission(cluster, study):
+    tune = ("tune", *study.arguments(*ON_SLURM, "method=none", "train.lr=1e-6,2e-2", "train.limit=48", "eval.limit=12"))
+    assert "job 2  chooses the winners" in cluster.cl_sweep(*tune).stdout
+    assert "job " not in cluster.cl_sweep(*tune).stdout
+    assert "winners of `tune`: queued, job 2, pending" in cluster.cl_sweep("status", study.output_dir).stdout
+    wait_for(lambda: not cluster.call("squeue", "-h").stdout)
+    [final] = [run.result for run in study.finished() if run.path.parent.name == "tuned"]
+    assert (final["identity"]["train"]["lr"], final["identity"]["eval"]["split"]) == (0.02, "dev")
+    assert "at the edge" in (study.output_dir / "tuned" / "tuning" / "none.txt").read_text()
+    assert cluster.job("2")[0] == "COMPLETED" and not list(study.output_dir.glob("*/.choosing*"))
+
+
 def test_what_slurm_refuses_or_cannot_start_is_explained(cluster, study):
     refused = cluster.cl_sweep(*study.arguments("-m", *ON_SLURM, "launcher.partition=nowhere"), check=False)
     assert (

@@ -49,6 +49,8 @@ def test_a_new_label_reaches_finished_runs(study, capsys):
 
 
 def test_a_folders_name_keeps_the_value_that_tells_it_apart():
+    runs = plan("method=gate", "clock.speed=2", "method.alpha=0.5", "memory.rule=reservoir", "ema.decay=0.9,0.99")
+    assert "-ema-0.9-tiny-" in runs[0].name and "-ema-0.99-tiny-" in runs[1].name
     names = [readable_name(["情感" * 90 + end, "order1", "m" * 300 + end, "seed42"]) for end in "12"]
     assert all(len(name.encode()) <= 200 and "-order1-" in name for name in names)
     assert "感2-" in names[1] and names[1].endswith("m2-seed42")
@@ -77,6 +79,7 @@ def test_any_task_can_be_named_in_a_key(tmp_path, task):
 
     key = f"stream.tasks.{task}.metric"
     assert stream_of(f"{key}=exact_match")["tasks"] == {task: {"metric": "exact_match"}}
+    assert stream_of(f"stream.epochs.{task}=3")["epochs"] == {task: 3}
     own = stream_of(f"{key}=rouge_l", f"{key}._target_=my.f", "stream.metric=rouge_l", "stream.metric._target_=my.g")
     assert (own["tasks"], own["metric"]) == ({task: {"metric": {"_target_": "my.f"}}}, {"_target_": "my.g"})
 

@@ -11,7 +11,7 @@ from cl_sweep.errors import UserError, did_you_mean, explain
 
 log = logging.getLogger(__name__)
 
-COMMANDS = ("check", "doctor", "tables", "export", "status", "stage", "inspect")
+COMMANDS = ("tune", "check", "doctor", "tables", "export", "status", "stage", "inspect")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

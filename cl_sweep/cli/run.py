@@ -18,6 +18,7 @@ Takes a LoRA adapter through a stream of tasks with a continual-learning method.
   python -m cl_sweep experiment=table1 dry_run=true       list a sweep's runs, and start none
 
 commands (each has its own --help):
+  tune      choose each method's settings on held-out rows, and run the winners
   check     test that a method is deterministic and resumes exactly
   doctor    try, here or on a compute node, all that could fail a sweep overnight
   tables    turn finished runs into tables, statistics and a report

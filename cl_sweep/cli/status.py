@@ -5,7 +5,7 @@ from cl_sweep.cli.settings import grid_of, parse, settings_parser
 from cl_sweep.errors import UserError
 from cl_sweep.store.folder import find_runs
 from cl_sweep.sweep.plan import plan_runs
-from cl_sweep.sweep.status import status_lines, statuses
+from cl_sweep.sweep.status import choosers, status_lines, statuses
 
 DESCRIPTION = "Shows where runs stand: those in some folders (default: outputs), or those of a sweep's settings."
 
@@ -21,4 +21,6 @@ def main(arguments: list[str]) -> int:
         if not folders:
             raise UserError(f"There are no runs in {', '.join(map(str, roots))}. Name the folder that holds them.")
     print("\n".join(status_lines(statuses(folders), runs)), flush=True)
+    for status in choosers(dict.fromkeys(folder.path.parent for folder in folders)):
+        print(f"The job that chooses the winners of `tune`: {status.state}, {status.detail}", flush=True)
     return 0

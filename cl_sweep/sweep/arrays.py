@@ -1,5 +1,6 @@
 """Job arrays on frozen code, through submitit. All that we rely on in submitit is here, and a test pins it."""
 
+import copy
 import io
 import logging
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,6 +51,14 @@ class Arrays:
     def can_chain(self) -> bool:
         """Given several clusters, SLURM picks one for each array, and a job cannot wait for one elsewhere."""
         return self.clusters != "all" and "," not in (self.clusters or "")
+
+    def shortened(self, minutes: int) -> "Arrays":
+        """For a job that ends soon, which SLURM can fit in sooner."""
+        short = copy.copy(self)
+        short.launcher = replace(self.launcher, minutes=min(self.launcher.minutes, minutes), warning_seconds=10)
+        short.options = {name: value for name, value in self.options.items() if name != "time-min"}
+        short.options["time"] = short.launcher.minutes
+        return short
 
     def limit(self) -> int:
         if self.launcher.array_limit:

@@ -239,6 +239,9 @@ def _set_key(config: DictConfig, choice: Choice) -> bool:
             del config.stream.tasks[task][name]  # a mapping cannot be merged into a name
         config.stream.tasks.merge_with({task: {name: value}})
         return True
+    if key.startswith("stream.epochs.") and choice.prefix != "~":
+        config.stream.merge_with({"epochs": {key.removeprefix("stream.epochs."): value}})
+        return True
     # Only where something will check the name: + must not let a mistyped key through.
     may_add = section == "launcher.sbatch" or key in ("method.label", "schedule.label")
     may_add |= section == "launcher" and name in LAUNCHER_KEYS  # a site's own file may be older than the key

@@ -3,12 +3,14 @@
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cl_sweep.config.method import MethodSettings
+from cl_sweep.config.run import RunSettings
 from cl_sweep.console import counted
 from cl_sweep.errors import UserError
 from cl_sweep.store.locks import exclusive
@@ -20,6 +22,9 @@ from cl_sweep.sweep.plan import fetch_data, plan_runs
 from cl_sweep.sweep.status import Status, status_lines, statuses, tally
 from cl_sweep.sweep.swept import titles
 from cl_sweep.train.signals import stop_on_signals
+
+if TYPE_CHECKING:
+    from cl_sweep.sweep.slurm import Submitter
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +46,14 @@ def prepare(grid: Grid) -> Sweep:
 def launch(sweep: Sweep, config_dirs: Sequence[Path]) -> int:
     runs = sweep.runs
     if runs[0].settings.dry_run:
-        return _list(runs, sweep.on_slurm, config_dirs)
+        return list_runs(runs, sweep.on_slurm, config_dirs)
     fetch_data([run for run in runs if not run.folder.is_finished])
     update_names(runs, [point.settings.method for point in sweep.grid.points])
-    return _submit(runs, config_dirs) if sweep.on_slurm else _run_here(runs, sweep.grid.is_sweep)
+    return start(runs, sweep.on_slurm, config_dirs, sweep.grid.is_sweep)
+
+
+def start(runs: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path], is_sweep: bool = True) -> int:
+    return _submit(runs, config_dirs) if on_slurm else _run_here(runs, is_sweep)
 
 
 def update_names(runs: Sequence[PlannedRun], asked_for: Iterable[MethodSettings]) -> None:
@@ -70,7 +79,7 @@ def goes_to_slurm(grid: Grid) -> bool:
     return settings.launcher.kind == "auto" and grid.is_sweep and cluster.answers()
 
 
-def _list(runs: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path]) -> int:
+def list_runs(runs: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path]) -> int:
     found = _statuses(runs)
     for line in status_lines(found, runs):
         log.info("%s", line)
@@ -86,38 +95,54 @@ def _list(runs: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path
 
 
 def _run_here(runs: Sequence[PlannedRun], is_sweep: bool) -> int:
-    found = _statuses(runs)
-    if not is_sweep and found[-1].is_active:
-        raise UserError(
-            f"{runs[-1].name} is already {found[-1].state}: {found[-1].detail}.\nLet it finish, or stop it."
-        )
-    pending = _pending(runs, found, can_wait_for_jobs=False)
-    if pending:
-        if is_sweep:
-            log.info("Running %s on this machine.", counted(len(pending), "run"))
-        for run in pending:
-            run.write_config()  # so that `status` knows of the runs that are still to come
-        with stop_on_signals() as stop:
-            run_locally(pending, stop, titles(runs))
-        if stop and not all(run.folder.is_finished for run in pending):
-            return stop.exit_code
-        if len(runs) == 1 and not runs[0].folder.is_finished:
-            return 1  # it has just said why
+    if not is_sweep and (status := _statuses(runs)[-1]).is_active:
+        raise UserError(f"{runs[-1].name} is already {status.state}: {status.detail}.\nLet it finish, or stop it.")
+    is_the_only_one = len(runs) == 1 and _statuses(runs)[0].needs_start
+    if exit_code := run_pending(runs, is_sweep):
+        return exit_code
+    if is_the_only_one and not runs[0].folder.is_finished:
+        return 1  # it has just said why
     return _conclude(runs)
+
+
+def run_pending(runs: Sequence[PlannedRun], is_sweep: bool = True) -> int:
+    """On this machine. Returns the exit code of a stop that left some undone, or else 0."""
+    pending = _pending(runs, _statuses(runs), can_wait_for_jobs=False)
+    if not pending:
+        return 0
+    if is_sweep:
+        log.info("Running %s on this machine.", counted(len(pending), "run"))
+    for run in pending:
+        run.write_config()  # so that `status` knows of the runs that are still to come
+    with stop_on_signals() as stop:
+        run_locally(pending, stop, titles(runs))
+    return stop.exit_code if stop and not all(run.folder.is_finished for run in pending) else 0
+
+
+def submitting(settings: RunSettings) -> AbstractContextManager[None]:
+    """Two submissions at once would both find the same runs unsent."""
+    return exclusive(settings.output_dir / ".submit.lock", SUBMIT_PATIENCE_SECONDS, "Another submission is under way.")
+
+
+def submit_pending(
+    runs: Sequence[PlannedRun], submitter_for: Callable[[Sequence[PlannedRun]], "Submitter"]
+) -> list[PlannedRun]:
+    """Returns those that it has submitted."""
+    found = _statuses(runs)
+    if pending := _pending(runs, found, can_wait_for_jobs=True):
+        references = {run.reference.folder for run in pending if run.reference}
+        log.info("Submitting %s to SLURM.", counted(len(pending), "run"))
+        queued = [status.job_id for status in found if status.job_id and status.folder in references]
+        submitter_for(pending).submit(pending, queued)
+    return pending
 
 
 def _submit(runs: Sequence[PlannedRun], config_dirs: Sequence[Path]) -> int:
     from cl_sweep.sweep.slurm import Submitter, follow
 
     settings = runs[0].settings
-    # Two submissions at once would both find the same runs unsent.
-    with exclusive(settings.output_dir / ".submit.lock", SUBMIT_PATIENCE_SECONDS, "Another submission is under way."):
-        found = _statuses(runs)
-        if pending := _pending(runs, found, can_wait_for_jobs=True):
-            references = {run.reference.folder for run in pending if run.reference}
-            log.info("Submitting %s to SLURM.", counted(len(pending), "run"))
-            queued = [status.job_id for status in found if status.job_id and status.folder in references]
-            Submitter(pending, config_dirs).submit(pending, queued)
+    with submitting(settings):
+        submit_pending(runs, lambda pending: Submitter(pending, config_dirs))
     if not settings.launcher.wait:
         log.info("To see where things stand: python -m cl_sweep status %s", _where(runs))
         return 0
@@ -157,6 +182,8 @@ def _conclude(runs: Sequence[PlannedRun]) -> int:
 
 
 def _where(runs: Sequence[PlannedRun]) -> str:
-    folders = dict.fromkeys(run.settings.study_dir for run in runs)
-    here = Path.cwd()
-    return shlex.join(str(path.relative_to(here) if path.is_relative_to(here) else path) for path in folders)
+    return " ".join(map(as_argument, dict.fromkeys(run.settings.study_dir for run in runs)))
+
+
+def as_argument(path: Path) -> str:
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

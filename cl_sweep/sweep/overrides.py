@@ -62,7 +62,7 @@ def quoted(text: str) -> str:
 def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choice]:
     """The one or more values that `key=...` stands for. `options` gives a group's, for glob()."""
     match = re.fullmatch(
-        r"(~|\+{0,2})((?:stream\.tasks|train\.epochs)\.[^=]*[^=\s]|[^=\s]+)\s*(?:=(.*))?", argument.strip(), re.DOTALL
+        r"(~|\+{0,2})(stream\.(?:tasks|epochs)\.[^=]*[^=\s]|[^=\s]+)\s*(?:=(.*))?", argument.strip(), re.DOTALL
     )
     if not match or (match[3] is None and match[1] != "~"):
         raise UserError(f"Cannot read '{argument}'. Write settings as key=value, with no spaces around = or commas.")
@@ -73,6 +73,8 @@ def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choic
         raise UserError(f"{key} has no value. Write {key}=VALUE, with no space after the =.")
     if literal := LITERAL_KEY.fullmatch(key):
         return [_literal(prefix, key, text, has_lines=literal[2] == "template")]
+    if key == "data.template" and "{input}" in text:
+        return [_literal(prefix, key, text, has_lines=True)]
     if key == "data.template" and "{input}" in text:
         return [_literal(prefix, key, text, has_lines=True)]
     if key == "tags":
@@ -106,7 +108,7 @@ def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choic
 
 def _ascii_key(key: str) -> str:
     """Hydra's grammar has no accents or spaces, which a task's name may have. Only the value is needed from it."""
-    return "stream.tasks" if key.startswith(("stream.tasks.", "train.epochs.")) else key
+    return "stream.tasks" if key.startswith(("stream.tasks.", "stream.epochs.")) else key
 
 
 def _tags(text: str) -> list[str]:

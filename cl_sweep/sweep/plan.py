@@ -12,7 +12,7 @@ from cl_sweep.console import counted
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.model.files import fetch_model, find_model, model_name
-from cl_sweep.store.folder import RUN_NAME, RunFolder, slug
+from cl_sweep.store.folder import RUN_NAME, RunFolder, readable_name
 from cl_sweep.store.identity import HASH_LENGTH, digest, run_identity
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.grid import Point
@@ -25,6 +25,27 @@ log = logging.getLogger(__name__)
 
 def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
     """The distinct runs, with each reference before the controls that match it."""
+    asked_for = plan_each(points, download)
+    runs, distinct = with_references(asked_for), len(set(map(id, asked_for)))
+    if distinct < len(points):
+        log.info(
+            "The %d combinations are %s: the others differ only in settings that cannot change the result, such as "
+            "a lambda or a cue that the method does not use.",
+            len(points),
+            counted(distinct, "distinct run"),
+        )
+    if added := len(runs) - distinct:
+        log.info("Adding %s, whose passes the controls match.", counted(added, "reference run"))
+    return runs
+
+
+def with_references(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    """Each run once, after its reference."""
+    return list({id(each): each for run in runs for each in (run.reference, run) if each}.values())
+
+
+def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
+    """A run for each point. Points that are the same run get the same object."""
     # All that can be checked without a model comes first, since fetching one may take minutes.
     sources = Sources()
     doubts: dict[str, None] = {}
@@ -63,20 +84,11 @@ def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
         run.tags.extend(tag for tag in settings.tags if tag not in run.tags)
         return run
 
-    asked_for = {id(plan(point)) for point in points}
+    planned = list(map(plan, points))
     for run in runs.values():
         if run.settings.checkpoint.keep_adapters and run.folder.is_finished and not run.kept_adapters_path.is_dir():
             log.warning("%s has finished without checkpoint.keep_adapters. Run it again in another study.", run.name)
-    if len(asked_for) < len(points):
-        log.info(
-            "The %d combinations are %s: the others differ only in settings that cannot change the result, such as "
-            "a lambda or a cue that the method does not use.",
-            len(points),
-            counted(len(asked_for), "distinct run"),
-        )
-    if added := len(runs) - len(asked_for):
-        log.info("Adding %s, whose passes the controls match.", counted(added, "reference run"))
-    return list(runs.values())
+    return planned
 
 
 def _check_method(settings: MethodSettings) -> list[str]:
@@ -102,7 +114,7 @@ def _readable_name(settings: RunSettings, label: str) -> str:
     details = label.removeprefix(method.label or method.name).replace("λ=", "lambda").replace("α=", "alpha")
     details = f"-{details}" + (f"-as-{method.match}" if method.match else "")
     parts = (settings.stream.name, f"order{settings.order}", method.name + details, model_name(settings.model))
-    return "-".join(slug(part).lower() for part in (*parts, settings.recipe, f"seed{settings.seed}"))
+    return readable_name([*parts, settings.recipe, f"seed{settings.seed}"])
 
 
 def _existing_folders(study_dir: Path) -> dict[str, Path]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from cl_sweep.sweep.swept import configs_of, stored_config, swept_values
 log = logging.getLogger(__name__)
 
 STATES = ("finished", "running", "queued", "interrupted", "failed", "not started", "unknown")
+CHOOSER_PREFIX = ".choosing-winners-"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ def statuses(folders: Sequence[RunFolder]) -> list[Status]:
     }
     found = [(folder, submitted.get(folder, {})) for folder in folders]
     return [_status(folder, note, jobs.get(_clusters(note), {})) for folder, note in found]
+
+
+def choosers(studies: Iterable[Path]) -> list[Status]:
+    """The jobs of `tune` that have yet to choose their winners, or have failed to."""
+    return statuses([RunFolder(path) for study in studies for path in sorted(study.glob(f"{CHOOSER_PREFIX}*"))])
 
 
 def _clusters(note: dict[str, Any]) -> str | None:

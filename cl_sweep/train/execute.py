@@ -11,6 +11,7 @@ from cl_sweep.console import without_time_left
 from cl_sweep.errors import UserError, explain, is_out_of_memory
 from cl_sweep.model.fingerprint import fingerprint
 from cl_sweep.provenance import code_version
+from cl_sweep.store.folder import RunFolder
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.parts import code_identity
 from cl_sweep.train.plugins import metric_checksums
@@ -33,7 +34,7 @@ def execute(run: PlannedRun, stop: StopRequest, live: bool = True, in_job: bool 
                 return Outcome("finished")
             if not in_job:
                 run.folder.job_path.unlink(missing_ok=True)
-            with _logging_to(run):
+            with logging_to(run.folder):
                 outcome = _attempt(run, stop, live)
             if outcome.state != "finished":
                 run.folder.write_last_state(outcome.state, outcome.detail)
@@ -101,8 +102,8 @@ class _QuietFileHandler(logging.FileHandler):
 
 
 @contextmanager
-def _logging_to(run: PlannedRun) -> Iterator[None]:
-    handler = _QuietFileHandler(run.folder.log_path, encoding="utf-8")
+def logging_to(folder: RunFolder) -> Iterator[None]:
+    handler = _QuietFileHandler(folder.log_path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("cl_sweep")
     logger.addHandler(handler)

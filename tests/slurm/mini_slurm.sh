@@ -49,13 +49,16 @@ CONF
   unshare --net sh -c "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && exec munged --socket=$D/munge.sock --key-file=$D/munge.key \
     --pid-file=$D/munged.pid --log-file=$D/munged.log --seed-file=$D/munged.seed"
   inside slurmctld; inside slurmd -N n1
-  for _ in $(seq 30); do [ "$(inside sinfo -h -o %t)" = idle ] && exit 0; sleep 1; done; exit 1 ;;
+  for _ in $(seq 300); do [ "$(inside sinfo -h -o %t)" = idle ] && exit 0; sleep .1; done; exit 1 ;;
 exec) exec nsenter --net=/proc/$(cat "$D/munged.pid")/ns/net "$@" ;;
 stop)
   inside scancel --user=root || true
-  for _ in $(seq 40); do [ -z "$(inside squeue -h)" ] && break; sleep 1; done
-  for d in slurmd slurmctld munged; do
-    p=$(cat "$D/$d.pid"); [ "$(cat /proc/$p/comm)" = $d ] && kill "$p"
-    for _ in $(seq 50); do [ -e /proc/$p ] || break; sleep .2; done
+  for _ in $(seq 200); do [ -z "$(inside squeue -h)" ] && break; sleep .2; done
+  for daemons in "slurmd slurmctld" munged; do
+    pids=$(for d in $daemons; do p=$(cat "$D/$d.pid"); [ "$(cat /proc/$p/comm)" != $d ] || echo "$p"; done)
+    [ -z "$pids" ] || kill $pids
+    for p in $pids; do  # a zombie has ended, however long its parent takes to notice
+      for _ in $(seq 200); do grep -qs '^State:.[^Z]' /proc/$p/status || break; sleep .05; done
+    done
   done ;;
 esac

@@ -1,0 +1,195 @@
+"""`tune` on this machine. test_slurm.py has it on a cluster."""
+
+import json
+
+import pytest
+from helpers import QUICK, options_in, plan, refusal, write, write_plugin
+
+from cl_sweep.cli import main
+from cl_sweep.files import write_json
+from cl_sweep.store.folder import FORMAT_VERSION
+from cl_sweep.sweep.compose import Composer
+from cl_sweep.sweep.grid import expand
+from cl_sweep.sweep.tuning.contests import plan_contests
+from cl_sweep.sweep.tuning.entries import TuneOptions
+from cl_sweep.sweep.tuning.ranking import Ranking
+from cl_sweep.train.execute import Outcome
+
+
+def contests_of(*settings, config_dirs=(), **options):
+    composer = Composer(config_dirs)
+    return plan_contests(composer, expand(composer, [*QUICK, *settings], multirun=True), TuneOptions(**options))
+
+
+def finish(run, op):
+    write_json(run.folder.result_path, {"format_version": FORMAT_VERSION, "op": op, "bwt": 0.0})
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """In place of training: a run's OP is looked up by its split and learning rate, and no entry is a failure."""
+    scores, started = {}, []
+
+    def execute(run, stop):
+        started.append(run)
+        op = scores.get((run.settings.eval.split, run.settings.train.lr))
+        if op is None:
+            run.folder.write_state("failed", "Out of memory.")
+            return Outcome("failed")
+        finish(run, op)
+        result = run.folder.read_result() | {"method": run.settings.method.name, "identity": run.identity}
+        write_json(run.folder.result_path, result)
+        return Outcome("finished")
+
+    monkeypatch.setattr("cl_sweep.sweep.local.execute", execute)
+    return scores, started
+
+
+def test_from_a_grid_to_a_table(study, capsys):
+    grid = ("method=none,ewc", "method.strength=10", "train.lr=1e-6,2e-2,1e37", "train.limit=48", "eval.limit=12")
+    arguments = ["tune", "-m", *study.arguments(*grid, "seed=1,2")]
+    assert main(arguments) == 0
+    output = capsys.readouterr().out
+    trials = [run.result for run in study.finished() if run.path.parent.name == "tuned-holdout"]
+    finals = [run.result for run in study.finished() if run.path.parent.name == "tuned"]
+    assert {(run["identity"]["eval"]["split"], run["seed"]) for run in trials} == {("holdout", 1)} and len(trials) == 4
+    for method in ("none", "ewc"):
+        worse, best = sorted((run for run in trials if run["method"] == method), key=lambda run: run["op"])
+        assert best["op"] > worse["op"] and best["identity"]["train"]["lr"] == 0.02
+    # The very runs that a plain sweep of the winners would make.
+    plain = plan(*grid, "train.lr=2e-2", "seed=1,2")
+    assert sorted(run["hash"] for run in finals) == sorted(run.hash for run in plain)
+    assert output.count("diverged") == 2 and "edge" not in output
+    assert (study.output_dir / "tuned" / "tuning" / "ewc.txt").read_text() in output
+
+    assert main(arguments) == 0
+    assert "Running" not in (output := capsys.readouterr().out) and output.count("winner\n") == 2
+    assert main(["tables", str(study.output_dir / "tuned")]) == 0
+    assert "holdout" not in capsys.readouterr().out
+
+
+def test_the_holdout_alone_chooses_and_a_failure_holds_the_choice_back(study, scripted, capsys):
+    scores, started = scripted
+    scores.update({("holdout", 1): 40, ("holdout", 2): 50, ("test", 1): 99, ("test", 2): 1, ("test", 3): 2})
+
+    def tune(rates):
+        started.clear()
+        code = main(["tune", *study.arguments("method=none", f"train.lr={rates}", "eval.split=test", "order=all")])
+        return code, [(run.settings.eval.split, run.settings.train.lr) for run in started], capsys.readouterr()
+
+    code, runs, output = tune("1,2")
+    assert (code, runs) == (0, [("holdout", 1), ("holdout", 2), *[("test", 2)] * 3])
+    assert "train.lr=2 lies at the edge of the grid, so a higher" in output.out
+    code, runs, output = tune("1,2,3")
+    assert (code, runs) == (1, [("holdout", 3)]) and "no winner yet" in output.err and "Out of memory" in output.out
+    scores["holdout", 3] = 60
+    code, runs, output = tune("1,2,3")
+    assert (code, runs) == (0, [("holdout", 3), *[("test", 3)] * 3])
+    assert "also holds 3 runs of these methods with other settings" in output.out
+
+
+def test_ranking_by_the_mean_with_ties_and_edges(study):
+    grid = ("method=ewc", "method.strength=0,1,2", "train.lr=1,2", "seed=1,2", f"output_dir={study.output_dir}")
+    [contest] = contests_of(*grid, rank_on_all=True)
+    for candidate, scores in zip(contest.candidates, [(90, 0), (50, 60), (60, 50), *[(0, 70)] * 3], strict=True):
+        for run, op in zip(candidate.trials, scores, strict=True):
+            finish(run, op)
+    ranking = Ranking(contest)
+    assert ranking.winner.values == {"method.strength": 0, "train.lr": 2}
+    tie, edge = ranking.warnings()  # none for the strength, which cannot be below 0
+    assert "2 settings tie" in tie and "train.lr=2 " in edge
+    assert ranking.lines()[2].split() == ["0", "2", "55.00", "0.00", "winner"]
+
+
+@pytest.mark.parametrize(
+    ("grid", "options", "expected"),
+    [
+        ("method=none,olora seed=1,2", {}, {"method=none": (4, 1, 2), "method=olora": (12, 1, 2)}),
+        ("method=olora train.lr=1e-3", {}, {"method=olora": (3, 1, 1)}),
+        ("method=olora train.lr=1,2", {}, {"method=olora": (2, 1, 1)}),
+        ("method=olora train.lr=1,2", {"add_defaults": True}, {"method=olora": (6, 1, 1)}),
+        ("method=none,olora method.strength=1,2", {}, {"method=none": (4, 1, 1), "method=olora": (2, 1, 1)}),
+        ("method=none train.lr=1", {}, {"method=none": (1, 0, 1)}),
+        ("method=none schedule=gate train.lr=1", {}, {"method=none schedule=gate": (3, 1, 1)}),
+        ("method=none train.lr=1,2 stream=demo,superni order=all", {}, {"method=none": (2, 2, 5)}),
+        ("method=end method.match=fixed lambda=1,2", {}, {"method=end method.match=fixed": (2, 1, 1)}),
+        (
+            "method=none train.lr=1,2 lora.r=2,4",
+            {"each": ["lora.r"]},
+            {"method=none lora.r=2": (2, 1, 1), "method=none lora.r=4": (2, 1, 1)},
+        ),
+        (
+            "method=none train.lr=1,2 eval.limit=2,4",
+            {},
+            {"method=none eval.limit=2": (2, 1, 1), "method=none eval.limit=4": (2, 1, 1)},
+        ),
+    ],
+)
+def test_candidates_with_their_trials_and_final_runs(grid, options, expected):
+    found = {
+        contest.name: (len(contest.candidates), len(contest.candidates[-1].trials), len(contest.candidates[-1].finals))
+        for contest in contests_of(*grid.split(), **options)
+    }
+    assert found == expected
+
+
+def test_held_out_probes_leave_every_method_the_same_examples():
+    contests = contests_of("method=none,forecast", "train.lr=1,2", "data.holdout=8", "eval.limit=null", holdout=20)
+    for candidate in (contest.candidates[0] for contest in contests):
+        trial, final = candidate.trials[0].settings, candidate.finals[0].settings
+        assert (trial.data.holdout, trial.eval.limit, final.data.holdout, final.eval.limit) == (20, 10, 8, None)
+
+
+def test_no_evaluated_row_of_an_own_task_is_in_the_holdout(study, tmp_path, capsys):
+    for task in "ab":  # with no test file, so the evaluated rows are set aside from these
+        rows = [json.dumps({"input": f"{task} {row}", "output": "yn"[row % 2]}) for row in range(40)]
+        write(tmp_path / "tasks" / task / "train.jsonl", "\n".join(rows))
+    own = ("stream=files", f"stream.path={tmp_path / 'tasks'}", "eval.limit=null", "train.epochs=1")
+    assert main(["tune", "--holdout", "24", *study.arguments(*own, "method=none", "train.lr=1e-3,2e-3")]) == 0
+    ids = {
+        run.path.parent.name: {row["id"] for rows in run.predictions.values() for row in rows}
+        for run in study.finished()
+    }
+    assert len(ids["tuned-holdout"]) == 48 and ids["tuned"] and not ids["tuned"] & ids["tuned-holdout"]
+    assert "leaves few rows to train on in a (" in capsys.readouterr().out
+
+
+def test_every_built_in_method_offers_a_valid_grid():
+    for contest in contests_of(f"method={','.join(options_in('method'))}", "data.holdout=8", "train.lr=1e-3"):
+        assert "train.lr=" in contest.candidates[0].finals[0].settings.method.default_grid
+
+
+def test_a_users_method_offers_a_grid_that_is_no_part_of_its_runs(study, tmp_path, capsys):
+    def offering(grid):
+        code = "@dataclass\nclass Mine(Method):\n    strength: float = 1.0"
+        return write_plugin(tmp_path, code, f"_target_: my_method.Mine\ndefault_grid: {grid}")
+
+    offering("null")
+    [plain] = plan("method=mine", config_dirs=[tmp_path / "conf"])
+    offering("method.strength=range(3)")
+    [contest] = contests_of("method=mine", config_dirs=[tmp_path / "conf"])
+    assert [candidate.values for candidate in contest.candidates] == [{"method.strength": n} for n in range(3)]
+    [offered] = plan("method=mine", config_dirs=[tmp_path / "conf"])
+    assert (offered.hash, offered.resolved) == (plain.hash, plain.resolved)
+    for grid, words in {
+        "method.strenght=1,2": "no key 'method.strenght'",
+        "method.strength=1,high": "method.strength=high is not valid",
+        "seed=1,2": "cannot be tuned",
+        "eval.split=dev,test": "cannot be tuned",
+        "{train.lr: [1, 2]}": "method.default_grid",
+    }.items():
+        assert words in refusal(capsys, ["tune", *study.arguments(*offering(grid))])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("eval.split=holdout data.holdout=8", "where the winners run"),
+        ("--each train.rl train.lr=1,2", "Did you mean 'train.lr'"),
+        ("--holdout 0", "from 1 up"),
+        ("--holdout 5000", "nothing to train on"),
+    ],
+)
+def test_bad_input(study, capsys, arguments, words):
+    assert words in refusal(capsys, ["tune", *study.arguments("method=none", *arguments.split())])
+    assert not study.output_dir.exists()
