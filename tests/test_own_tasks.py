@@ -119,7 +119,7 @@ def test_quotes_that_are_plain_text(tmp_path, capsys):
         ("train.tsv", 'text\tlabel\n"great\tpos\nbad\tneg\n6 feet 2"\tneg\n', "row 2: a quote swallows whole rows"),
         ("train.csv", "text,label\na,b\nlabel,text\nb,a\n", "row 3: the header comes again"),
         ("train.jsonl", '{"text": "a", "label": "b", "Label": "c"}', "row 1: two of the keys"),
-        ("train.jsonl", '{"instruction": "a", "context": "b", "output": "c"}', "row 1 lacks a column"),
+        ("train.jsonl", '{"instruction": "a", "inputs": "b", "output": "c"}', "row 1 lacks a column"),
         ("train.csv", "text,label\na,b\nc\n", "row 3: 'label' is missing"),
         ("train.csv", "text,label\na,b\nc, \n", "row 3: 'label' is empty"),
         ("train.csv", "text,label\na,b\n,c\n", "row 3: 'text' is empty"),
@@ -178,7 +178,7 @@ def test_faults_in_the_stream(tmp_path, capsys, files, override, words):
 @pytest.mark.parametrize(
     ("train", "test", "words"),
     [
-        ("text,label\na,0\nb,1\n", "text,label\nc,0.0\nd,1.0\n", "shares no label with train"),
+        ("text,label\na,0\nb,1\n", "text,label\nc,no\nd,yes\n", "shares no label with train"),
         ("instruction,input,output\ni,a,b\n", "input,output\nc,d\n", "Give both the same columns"),
     ],
 )

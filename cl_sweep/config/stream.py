@@ -39,6 +39,7 @@ class OwnTaskSettings:
     output: str | None = None
     encoding: Annotated[str, AfterValidator(text_encoding)] = "utf-8-sig"
     quotes: bool | None = None
+    choice_answer: Literal["from_0", "from_1", "text"] | None = None
 
     def __post_init__(self) -> None:
         if self.input and self.template:
@@ -53,6 +54,7 @@ class StreamSettings:
     orders: Annotated[tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...], Field(min_length=1)]
     held_out: Names | None = None  # evaluated, and never trained on
     epochs: dict[str, Count] | None = None  # by task, in place of train.epochs
+    unread: tuple[str, ...] = ()  # the data files in the user's folders that belong to no task
 
     def __post_init__(self) -> None:
         known = {*(task for order in self.orders for task in order), *self.tasks}

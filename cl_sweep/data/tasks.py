@@ -1,12 +1,13 @@
 """A task as text, and the choice of the rows that a run uses."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from cl_sweep.config.run import RunSettings
 from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric
+from cl_sweep.metrics.matching import folded
 from cl_sweep.seeds import shuffled
 
 
@@ -26,6 +27,7 @@ class TextTask:
     metric: Metric
     labels: tuple[str, ...]  # from the whole train file; empty for free text
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # these are published with a result, so they quote no row and no label
     train: tuple[TextExample, ...] = ()
     scored: tuple[TextExample, ...] = ()
     heldout: tuple[TextExample, ...] = ()
@@ -56,6 +58,16 @@ def label_set(train: Sequence[TextExample]) -> tuple[str, ...]:
     return tuple(sorted({example.references[0] for example in train}))
 
 
+def input_key(instruction: str, text: str) -> str:
+    """The same for copies of an input, also if they differ in case or spacing."""
+    return " ".join(folded(f"{instruction} {text}").split())
+
+
+def train_order(name: str, rows: int) -> list[int]:
+    """The limit takes rows from the start. The holdout takes them from the end, so first those beyond the limit."""
+    return shuffled(range(rows), "train rows", name)
+
+
 def select_rows(
     task: TextTask,
     train: Iterable[TextExample],
@@ -63,6 +75,7 @@ def select_rows(
     scored: Iterable[TextExample],
     scored_rows: int,
     selection: Selection,
+    holdout: Collection[int] | None = None,
 ) -> TextTask:
     """The choice depends on the task's name alone, so all seeds, orders and methods see the same rows."""
     available = train_rows - selection.holdout
@@ -74,13 +87,15 @@ def select_rows(
     scored_choice = set(shuffled(range(scored_rows), "scored rows", task.name)[: selection.eval_limit])
     chosen = tuple(example for row, example in enumerate(scored) if row in scored_choice)
 
-    order = shuffled(range(train_rows), "train rows", task.name)
-    # Taken from the far end, the holdout uses up the rows beyond the limit first.
+    order = train_order(task.name, train_rows)
+    if holdout is not None:
+        order.sort(key=holdout.__contains__)
+        available = train_rows - len(holdout)
     train_choice, heldout_choice = order[:available][: selection.train_limit], order[available:]
     wanted, kept = {*train_choice, *heldout_choice}, {}
-    unseen = Counter((example.instruction, example.input) for example in chosen)
+    unseen = Counter(input_key(example.instruction, example.input) for example in chosen)
     for row, example in enumerate(train):
-        unseen.pop((example.instruction, example.input), None)
+        unseen.pop(input_key(example.instruction, example.input), None)
         if row in wanted:
             kept[row] = example
     task = replace(
@@ -98,11 +113,11 @@ def select_rows(
 def _scoring_holdout(task: TextTask, limit: int | None) -> TextTask:
     """No row is both scored and a probe, or a method that reads its probes would see what it is judged on."""
     scored = task.heldout[:limit]
-    trained = {(example.instruction, example.input) for example in task.train}
+    trained = {input_key(example.instruction, example.input) for example in task.train}
     return replace(
         task,
         scored=scored,
         heldout=task.heldout[len(scored) :],
         scored_rows=len(task.heldout),
-        scored_in_train=sum((example.instruction, example.input) in trained for example in scored),
+        scored_in_train=sum(input_key(example.instruction, example.input) in trained for example in scored),
     )

@@ -1,6 +1,6 @@
 # Your own tasks; see docs/own-tasks.md. A null key takes its value from the stream's YAML file, or from the data.
 source: files
-path: null  # a folder with a subfolder for each task, or a YAML file
+path: null  # a folder of tasks, or a YAML file
 name: null
 orders: null  # how many (3), or lists of task names
 # For every task; stream.tasks.NAME.KEY=... sets one task's.
@@ -11,4 +11,5 @@ template: null
 output: null
 encoding: null
 quotes: null
+choice_answer: null
 tasks: {}

@@ -1,195 +1,199 @@
-"""One of the user's tasks, read twice: once to check and count every row, and once for the rows that a run uses."""
+"""One of the user's tasks. Every row is checked and counted first; then those that a run uses are read again."""
 
 import hashlib
-import math
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.console import counted
+from cl_sweep.data.own import answers, splitting
+from cl_sweep.data.own.answers import MAX_GUESSED_LABELS, Labels
 from cl_sweep.data.own.records import TaskSource
-from cl_sweep.data.own.shapes import Shape, choose_shape
+from cl_sweep.data.own.remarks import Remarks, listing
+from cl_sweep.data.own.rows import TaskRows
+from cl_sweep.data.own.shapes import Row
+from cl_sweep.data.own.splitting import SetAside
+from cl_sweep.data.own.survey import Survey, plain_number
+from cl_sweep.data.own.values import LETTERS
 from cl_sweep.data.tasks import Selection, TextExample, TextTask, select_rows
 from cl_sweep.errors import UserError
-from cl_sweep.metrics import Metric, exact_match
-from cl_sweep.metrics.registry import EXACT_MATCHES
-from cl_sweep.seeds import shuffled
+from cl_sweep.metrics import Metric
+from cl_sweep.metrics.registry import normalized
 
-MAX_LABELS = 200
-MAX_GUESSED_LABELS = 50
-MAX_LABEL_WORDS = 5
-ONE_WORD_SHARE = 0.9
-SPLIT_SHARE, MAX_SPLIT_ROWS = 0.2, 1000
-
-
-@dataclass
-class Survey:
-    rows: int = 0
-    checksum: str = ""
-    answers: Counter[str] = field(default_factory=Counter)  # the first MAX_LABELS + 1 distinct ones
-    single_words: int = 0
-    with_several_references: int = 0
+METRIC_NAMES = {"exact_match": "exact match", "rouge_l": "ROUGE-L"}
 
 
 class TaskReader:
-    def __init__(self, name: str, settings: OwnTaskSettings) -> None:
-        self.name, self.settings = name, settings
-        self.source = TaskSource(name, settings)
-        self.main_split = "train"  # which settles the columns, the metric and the labels
-        self.shapes: dict[str, Shape] = {}
-        self.unused_columns: list[str] = []
-        self.left_out: dict[str, list[str]] = {}
-        self.notes: list[str] = []
+    def __init__(self, name: str, settings: OwnTaskSettings, normalize: str | None) -> None:
+        self.name, self.settings, self.normalize = name, settings, normalize
+        self.remarks = Remarks(name)
+        self.source = TaskSource(settings, self.remarks)
+        self.rows = TaskRows(self.source, settings, self.remarks)
+        self.main = "train"  # the split that settles the metric and the labels
+        self.surveys: dict[str, Survey] = {}
+        # How answers are rewritten.
+        self.first_index: int | None = None
+        self.has_plain_numbers = False
+        self.respellings: dict[str, dict[str, str]] = {}  # by split
 
     def read(self, split: str, selection: Selection) -> tuple[TextTask, dict[str, str]]:
         """The task, and checksums of its rows as read: how a file was saved, and where, makes no difference."""
-        # With eval.split=holdout too, so that it trains on the rows that a scored run would.
-        candidates = ("dev", "test") if split == "dev" else ("test", "dev")
-        scored_split = next((name for name in candidates if name in self.source.splits), None)
-        # A held-out task is read as if its evaluated rows were all that it has.
-        is_held_out = selection.train_limit == 0
-        self.main_split = scored_split if is_held_out and scored_split else "train"
-        train = self._survey(self.main_split)
-        checksums = {self.main_split: train.checksum}
-        if is_held_out:
-            why = "is held out" if "train" in self.source.splits else "has no train file"
-            self.notes.append(f"{why}, so it is evaluated and never trained on")
-        if scored_split == self.main_split:
-            scored, train_rows, scored_count = train, 0, train.rows
-            streams: Any = iter(()), self._examples(scored_split)
-        elif scored_split:
-            scored = self._survey(scored_split)
-            checksums[scored_split] = scored.checksum
-            train_rows, scored_count = train.rows, scored.rows
-            streams = self._examples("train"), self._examples(scored_split)
-        else:
-            set_aside = self._seeded_split(train.rows)
-            train_rows, scored_count = train.rows - len(set_aside), len(set_aside)
-            streams = (
-                (row for at, row in enumerate(self._examples("train")) if at not in set_aside),
-                (row for at, row in enumerate(self._examples("train")) if at in set_aside),
+        evaluated = self._choose_splits(split, selection)
+        self._survey(*dict.fromkeys((self.main, evaluated or self.main)))
+        inputs = self.surveys["train"].inputs.tolist() if "train" in self.surveys else []
+        set_aside = SetAside() if evaluated else self._seeded_split(inputs)
+        inputs = [key for row, key in enumerate(inputs) if row not in set_aside.rows]
+        holdout = splitting.holdout(self.name, selection.holdout, inputs)
+        if holdout.is_regrouped:
+            self.remarks.note(
+                f"holds out {counted(len(holdout.rows), 'row')}, so that copies of an input stay together"
             )
 
-        if scored_split and split not in (scored_split, "holdout"):
-            self.notes.append(f"has no {split} file, so it is scored on {scored_split}")
-        metric, labels = self._metric(train)
-        if scored_split:
-            self._check_alike(scored_split, scored, labels)
-        if train.with_several_references:
-            self.notes.append("takes a list of answers as alternatives: it trains on the first and scores by the best")
+        metric, labels = self._settle_answers()
         instruction = self._instruction(labels)
-        checksums["reading"] = hashlib.sha256(ascii((instruction, metric, labels)).encode()).hexdigest()
-        for name, places in self.left_out.items():
-            self.notes.append(
-                f"leaves out {counted(len(places), 'row')} of {name} with no answer, the first at {places[0]}"
-            )
-        task = TextTask(
-            self.name, instruction, metric, labels, notes=tuple(f"{self.name} {note}" for note in self.notes)
-        )
-        return select_rows(task, streams[0], train_rows, streams[1], scored_count, selection), checksums
+        self._remark_on_rows(labels)
+        # What was added later counts only where it applies, so that other runs keep their hashes.
+        regrouped = [sorted(part.rows) for part in (set_aside, holdout) if part.is_regrouped]
+        checksums = {name: survey.checksum for name, survey in self.surveys.items()}
+        checksums["reading"] = hashlib.sha256(ascii((instruction, metric, labels, *regrouped)).encode()).hexdigest()
 
-    def _rows(self, split: str) -> Iterator[tuple[str, str, str, tuple[str, ...]]]:
-        left_out, shapes = [], {}
-        for where, record in self.source.records(split):
-            # Decided for each set of keys, since the objects of a JSON file need not all have the same.
-            if (keys := tuple(record)) not in shapes:
-                shapes[keys] = self._shape(split, keys, where)
-            instruction, text, references = shapes[keys].read(record, where)
-            if references:
-                yield where, instruction, text, references
-            elif self.source.definition is not None or self.settings.dataset:
-                left_out.append(where)  # published sets have such rows, and their user cannot fix them
-            else:
-                raise UserError(f"{where}: '{shapes[keys].output}' is empty. Fill it in, or delete the row.")
-        if left_out:
-            self.left_out[split] = left_out
+        train = (row for at, row in enumerate(self._examples("train") if inputs else ()) if at not in set_aside.rows)
+        if evaluated:
+            scored, scored_rows = self._examples(evaluated), self.surveys[evaluated].rows
+        else:
+            scored = (row for at, row in enumerate(self._examples("train")) if at in set_aside.rows)
+            scored_rows = len(set_aside.rows)
+        task = TextTask(self.name, instruction, metric, labels, tuple(self.remarks.notes), tuple(self.remarks.warnings))
+        held = holdout.rows if holdout.is_regrouped else None
+        return select_rows(task, train, len(inputs), scored, scored_rows, selection, held), checksums
 
-    def _shape(self, split: str, columns: tuple[str, ...], where: str) -> Shape:
-        shape = choose_shape(columns, self.settings, where)
-        if split == self.main_split and split not in self.shapes:
-            self.unused_columns = [column for column in columns if column and column not in shape.columns]
-        self.shapes.setdefault(split, shape)
-        return shape
+    def _choose_splits(self, asked: str, selection: Selection) -> str | None:
+        """The split to evaluate on. With eval.split=holdout too, so that tuning trains on the final run's rows."""
+        candidates = ("dev", "test") if asked == "dev" else ("test", "dev")
+        evaluated = next((name for name in candidates if name in self.source.splits), None)
+        if selection.train_limit == 0:
+            self.main = evaluated or "train"
+            why = "is held out" if "train" in self.source.splits else "has no train split"
+            self.remarks.note(f"{why}, so it is evaluated and never trained on")
+        if evaluated and asked not in (evaluated, "holdout"):
+            self.remarks.note(f"has no {asked} file, so it is scored on {evaluated}")
+        return evaluated
+
+    def _survey(self, *splits: str) -> None:
+        for split in splits:
+            self.surveys[split] = Survey(self._rewritten(split))
+            if not self.surveys[split].rows:
+                raise UserError(f"{self.source.name_of(split)} has no examples with an answer. Add some, or remove it.")
+            shape, main = self.rows.first_shapes[split], self.rows.first_shapes[self.main]
+            if shape.instruction != main.instruction:
+                raise UserError(
+                    f"{self.source.name_of(split)} reads as {'/'.join(shape.columns)}, but train as "
+                    f"{'/'.join(main.columns)}. Give both the same columns."
+                )
+
+    def _rewritten(self, split: str) -> Iterator[Row]:
+        respellings = self.respellings.get(split, {})
+        for row in self.rows.of(split):
+            if self.first_index is not None:
+                row = answers.with_letters(row, self.first_index, self.remarks.key("choice_answer"))
+            if respellings:
+                row = row._replace(references=tuple(respellings.get(answer, answer) for answer in row.references))
+            if self.has_plain_numbers:
+                row = row._replace(references=tuple(map(plain_number, row.references)))
+            yield row
 
     def _examples(self, split: str) -> Iterator[TextExample]:
-        for number, (where, instruction, text, references) in enumerate(self._rows(split), 1):
-            yield TextExample(f"{self.name}-{split}-{number}", text, references, instruction, where)
+        for number, row in enumerate(self._rewritten(split), 1):
+            yield TextExample(f"{self.name}-{split}-{number}", row.input, row.references, row.instruction, row.where)
 
-    def _survey(self, split: str) -> Survey:
-        survey, checksum = Survey(), hashlib.sha256()
-        for _, instruction, text, references in self._rows(split):
-            survey.rows += 1
-            checksum.update(ascii((instruction, text, references)).encode())
-            answer = references[0]
-            if answer in survey.answers or len(survey.answers) <= MAX_LABELS:
-                survey.answers[answer] += 1
-            # Only for ASCII, since a whole Chinese sentence has no spaces either.
-            survey.single_words += answer.isascii() and len(answer.split()) == 1
-            survey.with_several_references += len(references) > 1
-        if not survey.rows:
-            raise UserError(f"{self.source.name_of(split)} has no examples with an answer. Add some, or remove it.")
-        survey.checksum = checksum.hexdigest()
-        return survey
-
-    def _check_alike(self, split: str, scored: Survey, labels: tuple[str, ...]) -> None:
-        name, train_shape, shape = self.source.name_of(split), self.shapes[self.main_split], self.shapes[split]
-        if shape.instruction != train_shape.instruction:
-            raise UserError(
-                f"{name} reads as {'/'.join(shape.columns)}, but train as {'/'.join(train_shape.columns)}. "
-                "Give both the same columns."
-            )
-        unknown = [answer for answer in scored.answers if labels and not exact_match(answer, labels)]
-        if len(unknown) == len(scored.answers):
-            raise UserError(
-                f"{name} shares no label with train: it has {unknown[0]!r}, and train has {labels[0]!r}. "
-                "Spell them alike, or remove the file."
-            )
-        if unknown:
-            self.notes.append(f"is scored on labels that train lacks: {', '.join(unknown[:10])}")
-
-    def _seeded_split(self, rows: int) -> set[int]:
-        if rows < 2:
+    def _seeded_split(self, inputs: list[int]) -> SetAside:
+        if len(inputs) < 2:
             raise UserError(
                 f"{self.source.name_of('train')} has one row and no test file beside it. Add rows, or that file."
             )
-        size = min(math.ceil(SPLIT_SHARE * rows), MAX_SPLIT_ROWS)
-        self.notes.append(f"has no file to score on, so a seeded split sets aside {size} of its {rows} train rows")
-        return set(shuffled(range(rows), "split", self.name)[:size])
+        split = splitting.seeded_split(self.name, inputs)
+        self.remarks.note(
+            f"has no file to score on, so a seeded split sets aside {len(split.rows)} of its {len(inputs)} train rows"
+            + (", with all copies of an input on one side" if split.is_regrouped else "")
+            + f"; {self.remarks.key('test')}= names such a file"
+        )
+        return split
 
-    def _metric(self, train: Survey) -> tuple[Metric, tuple[str, ...]]:
-        answers, listed, asked = train.answers, self.source.listed_labels(), self.settings.metric
-        if listed and (unlisted := sorted(answers.keys() - set(listed))):
+    def _settle_answers(self) -> tuple[Metric, tuple[str, ...]]:
+        """The metric and the labels. Where answers are rewritten for them, the rows are surveyed again."""
+        asked, remarks = self.settings.metric, self.remarks
+        self.first_index = answers.first_choice_index([*self.surveys.values()], self.settings.choice_answer, remarks)
+        if self.first_index is not None:
+            self._survey(*self.surveys)
+        main, is_label_column = self.surveys[self.main], self.rows.first_shapes[self.main].output == "label"
+        matched_by = normalized("exact_match" if asked in (None, "choice") else str(asked), self.normalize)
+        found = Labels(main, self.source.listed_labels(), matched_by)
+        if found.listed and (unlisted := sorted(a for a in main.answers if found.key(a) not in found.listed)):
             raise UserError(f"{self.settings.labels_file} lacks the label {unlisted[0]!r} of the train file. Add it.")
-        is_named_label = self.shapes[self.main_split].output == "label"
-        few_and_short = len(answers) <= min(MAX_GUESSED_LABELS, train.rows / 2) and all(
-            len(answer.split()) <= MAX_LABEL_WORDS for answer in answers
-        )
-        has_labels = bool(listed) or few_and_short or (is_named_label and len(answers) <= MAX_LABELS)
-        one_word = train.single_words >= ONE_WORD_SHARE * train.rows
-        exact = asked in EXACT_MATCHES.values() if asked else has_labels or is_named_label or one_word
-        labels = tuple(listed or sorted(answers)) if exact and has_labels else ()
 
-        metric = asked or ("exact_match" if exact else "rouge_l")
-        shape, how = (
-            self.shapes[self.main_split],
-            {"exact_match": "exact match", "rouge_l": "ROUGE-L"}.get(metric, metric),
+        has_labels = found.exist(is_label_column)
+        metric, reason = (
+            (asked, "") if asked else answers.choose_metric([*self.surveys.values()], has_labels, is_label_column)
         )
-        unused = f" (not {', '.join(self.unused_columns)})" if self.unused_columns else ""
-        self.notes.append(
-            f"reads {'/'.join(shape.columns)}{unused}, and is scored by {how}"
+        is_exact = answers.is_exact(metric, main.answers)
+        labels = found.names() if is_exact and has_labels else ()
+        remarks.note(
+            f"reads {self.rows.describe_columns()}, and is scored by {METRIC_NAMES.get(metric, metric)}"
             + (f" over {counted(len(labels), 'label')}" if labels else "")
+            + (f", as {reason}; {remarks.key('metric')}= changes that" if reason else "")
         )
+        if not asked and metric == "rouge_l":
+            answers.warn_of_rouge(main, remarks)
+        if labels:
+            self._check_labels(found)
+        if is_exact and found.fold:
+            self._respell(found if labels else None)
         return "rouge_l_unicode" if metric == "rouge_l" else metric, labels
+
+    def _respell(self, labels: Labels | None) -> None:
+        self.has_plain_numbers = any(survey.counts["padded number"] for survey in self.surveys.values())
+        self.respellings = {split: labels.respellings(survey) for split, survey in self.surveys.items() if labels}
+        changes = {f"{old!r} as {new!r}": None for table in self.respellings.values() for old, new in table.items()}
+        if changes or self.has_plain_numbers:
+            self.remarks.note(
+                f"reads {listing(list(changes)) or 'a number such as 3.0 as 3'}; "
+                f"{self.remarks.key('metric')}=identical keeps answers as they are typed"
+            )
+            self._survey(*self.surveys)
+
+    def _check_labels(self, labels: Labels) -> None:
+        for split, survey in self.surveys.items():
+            unknown = [answer for answer in survey.answers if labels.key(answer) not in labels.by_key]
+            if len(unknown) == len(survey.answers) and not survey.counts["choices"]:
+                raise UserError(
+                    f"{self.source.name_of(split)} shares no label with train: it has {unknown[0]!r}, and train has "
+                    f"{labels.names()[0]!r}. Spell them alike, or remove the file."
+                )
+            if unknown:
+                self.remarks.note(f"is scored on labels that train lacks: {listing(unknown)}")
+                self.remarks.warn(f"has {counted(len(unknown), 'label')} in {split} that train lacks")
 
     def _instruction(self, labels: tuple[str, ...]) -> str:
         if self.settings.instruction is not None:
             return self.settings.instruction.strip()
-        if self.source.definition or self.shapes[self.main_split].instruction:
-            return self.source.definition or ""
+        main = self.surveys[self.main]
+        rows_have_their_own = (
+            self.rows.first_shapes[self.main].instruction or main.counts["own instruction"] == main.rows
+        )
+        if self.source.instruction or rows_have_their_own:
+            return self.source.instruction
         # Without one, the model could not tell two tasks apart.
         options = f" Choose one of: {', '.join(labels)}." if 0 < len(labels) <= MAX_GUESSED_LABELS else ""
         instruction = f"Task: {self.name}.{options}"
-        self.notes.append(f'is given the instruction "{instruction}"')
+        self.remarks.note(f'is given the instruction "{instruction}"; {self.remarks.key("instruction")}= changes that')
         return instruction
+
+    def _remark_on_rows(self, labels: tuple[str, ...]) -> None:
+        main, remarks = self.surveys[self.main], self.remarks
+        self.rows.remark_on_unread(answers_are_letters=main.answers.keys() <= set(LETTERS))
+        if main.counts["several references"]:
+            remarks.note("takes a list of answers as alternatives: it trains on the first and scores by the best")
+        if count := sum(survey.counts["turns left"] for survey in self.surveys.values()):
+            remarks.note(f"leaves out the turns after the assistant's last in {counted(count, 'conversation')}")
+        first_answer_is_alone = next(iter(main.answers.values())) == 1 and main.rows >= 5 * len(labels)
+        if self.source.has_no_header and labels and first_answer_is_alone:
+            remarks.warn("has a label in its first row only. If that row is a header, name the columns as it does")

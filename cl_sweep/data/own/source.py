@@ -5,7 +5,6 @@ So a queued job needs neither the files nor a network, and editing a file cannot
 
 import hashlib
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -21,15 +20,13 @@ TASK = TypeAdapter(TextTask)
 
 class OwnTasks:
     def __init__(self) -> None:
-        self._checksums: dict[str, dict[str, str]] = {}
+        self._checksums: dict[tuple[Path, str], dict[str, str]] = {}
 
     def task_names(self, settings: RunSettings) -> list[str]:
         return list(settings.stream.tasks)
 
     def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
-        key = repr(
-            (task, settings.stream.tasks[task], settings.eval.split, Selection.of(settings, task), settings.data.cache)
-        )
+        key = settings.data.cache, _how_read(settings, task)
         if key not in self._checksums:
             self._checksums[key] = self._read(settings, task)[1]
         return self._checksums[key]
@@ -44,12 +41,18 @@ class OwnTasks:
         return loaded
 
     def _read(self, settings: RunSettings, name: str) -> tuple[TextTask, dict[str, str]]:
-        reader = TaskReader(name, settings.stream.tasks[name])
+        reader = TaskReader(name, settings.stream.tasks[name], settings.eval.normalize)
         task, checksums = reader.read(settings.eval.split, Selection.of(settings, name))
         write_atomically(_kept_path(settings, name, checksums), TASK.dump_json(task))
         return task, checksums
 
 
+def _how_read(settings: RunSettings, task: str) -> str:
+    """With the files' paths: two folders with the same rows need not have the same notes and warnings."""
+    evaluation = settings.eval.split, settings.eval.normalize
+    return repr((task, settings.stream.tasks[task], evaluation, Selection.of(settings, task)))
+
+
 def _kept_path(settings: RunSettings, task: str, checksums: dict[str, str]) -> Path:
-    key = json.dumps([task, checksums, asdict(Selection.of(settings, task))], sort_keys=True)
+    key = json.dumps([_how_read(settings, task), checksums], sort_keys=True)
     return settings.data.cache / "tasks" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"

@@ -2,130 +2,140 @@
 
 import math
 import unicodedata
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from cl_sweep.data.delimited import open_text
-from cl_sweep.data.own.discovery import check_task_count, find_tasks, split_files
+from cl_sweep.config.stream import DatasetSettings
+from cl_sweep.data.own.dataset import splits_of_dataset
+from cl_sweep.data.own.discovery import (
+    LABELS_FILE,
+    check_task_count,
+    data_files,
+    find_tasks,
+    is_saved_dataset,
+    split_files,
+)
+from cl_sweep.data.own.stream_file import ReadingKeys, StreamKeys, TaskKeys, read_stream_file, stream_keys
 from cl_sweep.errors import UserError, did_you_mean
 from cl_sweep.files import user_path
 from cl_sweep.seeds import shuffled
 
 DEFAULT_ORDERS = 3
 MAX_ORDERS = 1000
-READING_KEYS = ("instruction", "metric", "input", "template", "output", "encoding", "quotes")
 SPLITS = ("train", "dev", "test")
-STREAM_KEYS = ("source", "path", "name", "orders", "held_out", "epochs", "tasks", *READING_KEYS)
-TASK_KEYS = ("path", "dataset", *SPLITS, *READING_KEYS)
+
+Spec = dict[str, Any]  # a task's keys
 
 
-def describe_stream(typed: dict[str, Any]) -> dict[str, Any]:
+def describe_stream(typed_keys: dict[str, Any]) -> dict[str, Any]:
     """What StreamSettings validates. Typed keys go before a YAML file's, and a task's before the stream's."""
-    if not typed.get("path"):
+    typed = stream_keys(typed_keys)
+    if not typed.path:
         raise UserError("stream=files needs stream.path=DIR: a folder with a subfolder for each task, or a YAML file.")
-    path = user_path(typed["path"]).resolve()
+    path = _located(typed.path, Path.cwd())
     in_file = path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
-    described = _read_yaml(path) if in_file else {"path": path}
-    typed = _checked(typed, STREAM_KEYS, "stream")
-    stream = described | {key: value for key, value in typed.items() if key not in ("path", "tasks")}
+    described = read_stream_file(path) if in_file else StreamKeys(path=str(path))
+    stream = described.given() | typed.given()
+    root = _located(described.path, path.parent) if described.path else None
 
-    tasks: dict[str, dict[str, Any]] = {}
-    if "path" in stream:
-        tasks = {name: {"path": folder} for name, folder in find_tasks(stream["path"]).items()}
-    for specs, base in ((described.get("tasks"), path.parent), (typed.get("tasks"), Path.cwd())):
-        for name, spec in _task_specs(specs, base).items():
-            if name not in tasks and not spec.keys() & {"path", "dataset", *SPLITS}:
+    specs = _found_in(root) if root else {}
+    for keys, base in ((described, path.parent), (typed, Path.cwd())):
+        for name, task in keys.tasks.items():
+            if name not in specs and not task.model_fields_set & {"path", "dataset", *SPLITS}:
                 raise UserError(
                     f"The stream has no task '{name}', and none is described by path, train or dataset."
-                    + did_you_mean(name, tasks)
+                    + did_you_mean(name, specs)
                 )
-            tasks[name] = tasks.get(name, {}) | spec
-    if not tasks:
+            specs[name] = _changed(specs.get(name, {}), task, base)
+    if not specs:
         raise UserError(f"{path} names no tasks. Give it `path: FOLDER`, or a mapping `tasks:`.")
-    check_task_count(len(tasks), path)
 
-    shared = {key: stream[key] for key in READING_KEYS if key in stream}
-    tasks = {name: _with_files(shared, spec) for name, spec in tasks.items()}
-    listed = stream.get("held_out", [])
-    held_out = [unicodedata.normalize("NFC", str(name)) for name in (listed if isinstance(listed, list) else [listed])]
-    held_out += [name for name, task in tasks.items() if "files" in task and "train" not in task["files"]]
+    shared = {key: stream[key] for key in ReadingKeys.model_fields if key in stream}
+    tasks = {name: _with_files(shared, spec) for name, spec in specs.items()}
+    held_out = stream.get("held_out", [])
+    held_out += [name for name, task in tasks.items() if name not in held_out and not _has_train(task)]
     trained = [name for name in tasks if name not in held_out]
     if not trained:
         raise UserError(f"{path} has no task to train on: each has no train file, or is listed in held_out.")
+    orders = _orders(stream.get("orders", DEFAULT_ORDERS), trained)
+    check_task_count(len(set(held_out).union(*orders)), path)
     return {
         "name": stream.get("name") or unicodedata.normalize("NFC", path.stem if in_file else path.name),
         "source": "files",
-        "orders": _orders(stream.get("orders", DEFAULT_ORDERS), trained),
+        "orders": orders,
         "held_out": held_out,
         "epochs": stream.get("epochs"),
         "tasks": tasks,
+        "unread": _unread(root, specs, tasks),
     }
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Every value stays text: a task called 007 or no, and an instruction that holds ${x}."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(problem="a name stands twice in the mapping", problem_mark=node.start_mark)
-        return mapping
+def _found_in(root: Path) -> dict[str, Spec]:
+    return {
+        name: {"files": task.files} if task.files else {"path": task.place} for name, task in find_tasks(root).items()
+    }
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with open_text(path, "utf-8-sig", setting=None) as file:
-            document = yaml.load(file, Loader=_TextLoader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
-    described = _checked(document or {}, STREAM_KEYS, str(path))
-    return described | ({"path": _located(described["path"], path.parent)} if "path" in described else {})
+def _changed(spec: Spec, keys: TaskKeys, base: Path) -> Spec:
+    given = keys.given()
+    if keys.dataset:
+        given["dataset"] = _located_dataset(keys.dataset, base)
+    if keys.path:
+        given["path"] = _located(keys.path, base)
+    spec = spec | given
+    if not _dataset_of(spec):  # whose splits are names, and not files
+        spec |= {split: _located(given[split], base) for split in SPLITS if split in given}
+    return spec
 
 
-def _task_specs(specs: Any, base: Path) -> dict[str, dict[str, Any]]:
-    if isinstance(specs, list) and all(isinstance(spec, dict) and "name" in spec for spec in specs):
-        if len({spec["name"] for spec in specs}) < len(specs):
-            raise UserError("Two of the stream's tasks have the same name. Rename one.")
-        specs = {spec["name"]: {key: value for key, value in spec.items() if key != "name"} for spec in specs}
-    if not isinstance(specs or {}, dict):
-        raise UserError("A stream's `tasks` should map each task's name to its settings.")
-    checked = {}
-    for name, given in (specs or {}).items():
-        spec = _checked(given or {}, TASK_KEYS, f"The task '{name}'")
-        if "dataset" in spec:
-            spec["dataset"] = _dataset(spec["dataset"], base)
-        else:
-            spec |= {key: _located(spec[key], base) for key in ("path", *SPLITS) if key in spec}
-        checked[unicodedata.normalize("NFC", str(name))] = spec
-    return checked
+def _located_dataset(source: DatasetSettings, base: Path) -> DatasetSettings:
+    folder = _located(source.path, base)
+    if any(folder.glob("*.[ct]sv")):
+        raise UserError(f"`datasets` would read 007 in {folder} as 7, and NA as missing. Use `path:` for it.")
+    return replace(source, path=str(folder)) if folder.is_dir() else source
 
 
-def _dataset(source: Any, base: Path) -> Any:
-    source = {"path": source} if isinstance(source, str) else source
-    if isinstance(source, dict) and isinstance(source.get("path"), str) and (base / source["path"]).is_dir():
-        folder = _located(source["path"], base)
-        if any(folder.glob("*.[ct]sv")):
-            raise UserError(f"`datasets` would read 007 in {folder} as 7, and NA as missing. Use `path:` for it.")
-        return source | {"path": str(folder)}
-    return source
+def _dataset_of(spec: Spec) -> DatasetSettings | None:
+    if "dataset" not in spec and "path" in spec and is_saved_dataset(spec["path"]):
+        return DatasetSettings(path=str(spec["path"]))
+    return spec.get("dataset")
 
 
-def _with_files(shared: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
+def _with_files(shared: Spec, spec: Spec) -> Spec:
     if spec.keys() & {"input", "template"}:
         shared = {key: value for key, value in shared.items() if key not in ("input", "template")}
-    task = shared | {key: value for key, value in spec.items() if key not in ("path", *SPLITS)}
+    task = shared | {key: value for key, value in spec.items() if key not in ("path", "files", *SPLITS)}
     splits = {split: spec[split] for split in SPLITS if split in spec}
-    if "dataset" in spec:
-        return task | {"splits": splits}
-    files = {split: [path] for split, path in splits.items()}
+    if dataset := _dataset_of(spec):
+        return task | {"dataset": dataset, "splits": splits}
+    found = spec.get("files", {})
     if "path" in spec:
-        files = split_files(spec["path"]) | files
-        if (labels := spec["path"] / "labels.json").is_file():
+        found = split_files(spec["path"])
+        if (labels := spec["path"] / LABELS_FILE).is_file():
             task["labels_file"] = labels
-    return task | {"files": files}
+    return task | {"files": found | {split: [path] for split, path in splits.items()}}
+
+
+def _has_train(task: Spec) -> bool:
+    return "train" in (splits_of_dataset(task["dataset"], task["splits"]) if "dataset" in task else task["files"])
+
+
+def _unread(root: Path | None, specs: dict[str, Spec], tasks: dict[str, Spec]) -> list[str]:
+    """Each from its task's or the stream's folder on, since these names are published with a result."""
+    read = {path.resolve() for task in tasks.values() for paths in task.get("files", {}).values() for path in paths}
+    read |= {task["labels_file"].resolve() for task in tasks.values() if "labels_file" in task}
+    datasets = [Path(task["dataset"].path) for task in tasks.values() if "dataset" in task]
+    bases = {spec["path"]: spec["path"].parent for spec in specs.values() if "path" in spec}
+    if root:
+        bases = {root: root} | {folder: base for folder, base in bases.items() if not folder.is_relative_to(root)}
+    return [
+        path.relative_to(base).as_posix()
+        for folder, base in bases.items()
+        for path in data_files(folder)
+        if path.resolve() not in read and not any(map(path.is_relative_to, datasets))
+    ]
 
 
 def _orders(orders: Any, names: list[str]) -> list[list[str]]:
@@ -143,22 +153,5 @@ def _orders(orders: Any, names: list[str]) -> list[list[str]]:
     return found
 
 
-def _checked(mapping: Any, known: tuple[str, ...], where: str) -> dict[str, Any]:
-    if not isinstance(mapping, dict):
-        raise UserError(f"{where} should hold keys and values, such as `path: FOLDER`.")
-    for key in mapping:
-        if key not in known:
-            raise UserError(
-                f"{where} has the unknown key '{key}'.{did_you_mean(key, known)} Known: {', '.join(known)}."
-            )
-    # An empty instruction means "none"; any other empty value means "not set".
-    unset = (None, "null", "~")
-    return {
-        key: value for key, value in mapping.items() if value not in unset and (value != "" or key == "instruction")
-    }
-
-
-def _located(path: Any, base: Path) -> Path:
-    if not isinstance(path, str):
-        raise UserError(f"{path} should be one path.")
+def _located(path: str, base: Path) -> Path:
     return (base / user_path(path)).resolve()
