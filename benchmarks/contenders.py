@@ -90,7 +90,7 @@ class UsualStack:
             lora_dropout=lora.dropout,
             target_modules=list(lora.targets),
         )
-        self.model = get_peft_model(load_backbone(run.model_folder, self.precision), config).to(self.device)
+        self.model = get_peft_model(load_backbone(run.model_folder, self.precision, self.device), config)
 
     def train(self, sample: Sample) -> float:
         started, train, began = time.perf_counter(), self.settings.train, _Began()

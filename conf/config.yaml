@@ -32,6 +32,10 @@ stream:
 model:
   quantization: null
 
+# A number puts the adapter on the last so many layers. Those below are then computed once for a study.
+lora:
+  layers: null
+
 # Here and in `data`, null is the stream's own.
 eval:
   references: best
@@ -64,6 +68,7 @@ compute:
   fused_optimizer: false
   deterministic: false
   gradient_checkpointing: false
+  frozen_cache_gb: 20
 
 checkpoint:
   seconds: 300

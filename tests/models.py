@@ -30,6 +30,11 @@ CONFIGS = {
     "sliding": lambda: transformers.Qwen3Config(
         **SHAPE, head_dim=16, use_sliding_window=True, sliding_window=4, max_window_layers=0
     ),
+    "mixed": lambda: transformers.Qwen3Config(
+        **SHAPE, head_dim=16, use_sliding_window=True, sliding_window=4, max_window_layers=1
+    ),
+    "qwen2": lambda: transformers.Qwen2Config(**SHAPE),
+    "mistral": lambda: transformers.MistralConfig(**SHAPE, sliding_window=100),
     "capped": lambda: transformers.Gemma2Config(**SHAPE, head_dim=16, final_logit_softcapping=2.0),
     "gpt2": lambda: transformers.GPT2Config(
         n_embd=32,
@@ -46,7 +51,18 @@ CONFIGS = {
 
 def save_model(architecture, folder):
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(CONFIGS[architecture]()).save_pretrained(folder)
+    if architecture == "t5":
+        shape = {"d_model": 32, "d_kv": 12, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": 257}
+        config = transformers.T5Config(
+            **shape, eos_token_id=EOS, decoder_start_token_id=0, feed_forward_proj="gated-gelu"
+        )
+        model = transformers.T5ForConditionalGeneration(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(CONFIGS[architecture]())
+    for name, weight in model.named_parameters():  # which start as 0 or 1, and would hide a fault
+        if name.endswith(("bias", "norm.weight")):
+            weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tiny_folder(settings_of().data.cache) / name, folder)
     return folder

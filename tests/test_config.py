@@ -19,7 +19,13 @@ from cl_sweep.sweep.grid import expand
 def test_the_defaults_are_the_papers():
     settings = expand(Composer(), [], multirun=False).points[0].settings
     assert (settings.seed, settings.model.path, settings.tasks[0]) == (42, "Qwen/Qwen3-0.6B", "dbpedia")
-    assert asdict(settings.lora) == {"r": 8, "alpha": 32, "dropout": 0.05, "targets": ("q_proj", "v_proj")}
+    assert asdict(settings.lora) == {
+        "r": 8,
+        "alpha": 32,
+        "dropout": 0.05,
+        "targets": ("q_proj", "v_proj"),
+        "layers": None,
+    }
     assert list(asdict(settings.train).values()) == [1000, 10, 8, 3e-4, 50, 0, 1, "linear", 0.999]
     assert settings.data.max_input_tokens == 448
     assert list(asdict(settings.eval).values()) == ["test", None, 128, "full", "best", None]

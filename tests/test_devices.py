@@ -45,15 +45,15 @@ def test_after_running_out_of_memory_the_cache_shrinks_and_the_size_is_remembere
     learner = learner_for(save_model("qwen3", tmp_path))
     batch = [example(prompt=range(at, at + 20)) for at in range(8)]
     outputs, full_cache = learner.generate(batch), len(learner.engine.cache.memory)
-    hidden, sizes = learner.engine._hidden, []
+    attention, sizes = learner.engine._attention, []
 
-    def small_memory(layout, wanted, cache):  # the cache has been allocated by now
+    def small_memory(layout):  # the cache has been allocated by now
         sizes.append(len(layout.slots))
-        if len(cache.memory) > full_cache / 4:
+        if len(learner.engine.cache.memory) > full_cache / 4:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return hidden(layout, wanted, cache)
+        return attention(layout)
 
-    monkeypatch.setattr(learner.engine, "_hidden", small_memory)
+    monkeypatch.setattr(learner.engine, "_attention", small_memory)
     assert learner.generate(batch) == learner.generate(batch) == outputs
     assert sizes == [8, 4] + [2] * 8
     learner.generate([example(prompt=range(at, at + 7)) for at in range(8)])

@@ -49,7 +49,7 @@ def test_a_gpu_passes(study, capsys, deterministic):
     [
         (PackedEngine, "answer_logits", lambda logits: logits.flip(0)),
         (PackedEngine, "answer_logits", lambda logits: logits * math.nan),
-        (DecodingCache, "attend", lambda attended: attended.flip(1)),
+        (DecodingCache, "attention", lambda attend: lambda *inputs: attend(*inputs).flip(1)),
     ],
 )
 def test_a_fast_path_that_computes_something_else_fails(study, capsys, monkeypatch, owner, name, spoil, precision):

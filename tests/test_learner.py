@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 from cl_sweep.model.attention import PaddedAttention
-from cl_sweep.model.kernels import has_onednn, use_cpu_kernels
+from cl_sweep.model.kernels import Kernels, has_onednn
 from cl_sweep.replay import KlCue, PerfCue
 from cl_sweep.replay.prober import Prober
 from cl_sweep.train.loop import learning_rate
@@ -91,13 +91,13 @@ def assert_same(ours, theirs, tolerance=1e-4):
 def test_loss_gradients_and_outputs_equal_transformers(folders, architecture, device):
     options = (folders[architecture], "lora.dropout=0", f"compute.device={device}", "model.precision=fp32")
     learner, plain, batch = learner_for(*options), learner_for(*options, "compute.path=plain"), mixed_batch()
-    assert learner.engine.name == ("fast" if architecture in ("qwen3", "llama") else "plain")
+    assert learner.engine.name == ("plain" if architecture in ("mixed", "capped", "gpt2") else "fast")
     assert_same(gradient(learner, batch), reference_gradient(plain, batch))
     with torch.no_grad():
         assert learner.engine.generate(batch) == [reference_output(plain, item) for item in batch]
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "llama"])
+@pytest.mark.parametrize("architecture", ["qwen3", "llama", "mistral"])
 @pytest.mark.parametrize("targets", ["lora.r=8", ALL_LAYERS])
 @pytest.mark.parametrize("padded", [False, True])
 def test_both_paths_agree_even_with_dropout(folders, monkeypatch, architecture, targets, padded):
@@ -115,7 +115,7 @@ def test_both_paths_agree_even_with_dropout(folders, monkeypatch, architecture, 
 
 def test_dropout_drops_at_its_rate_and_keeps_the_mean(folders):
     dropout = learner_for(folders["llama"], "lora.dropout=0.05").adapter.dropouts[0]
-    dropout.keep = dropout.draw(20_000, torch.Generator().manual_seed(0))
+    dropout.keep = dropout.draw(20_000, torch.Generator().manual_seed(0), torch.empty(20_000, dropout.width).bool())
     output = dropout(torch.ones(20_000, dropout.width))
     assert (output == 0).float().mean().item() == pytest.approx(0.05, abs=0.001)
     assert output.mean().item() == pytest.approx(1, abs=0.002)
@@ -252,9 +252,7 @@ def test_under_bf16_the_adapter_and_its_optimiser_stay_fp32(folders, device):
 def test_compiled_buckets_and_the_fused_optimiser_give_the_same_step(folders, monkeypatch, device):
     if device == "cpu":  # tracing without generating code takes seconds, and needs no compiler
         compile = torch.compile
-        monkeypatch.setattr(
-            torch, "compile", lambda function, mode: compile(function, backend="aot_eager", fullgraph=True)
-        )
+        monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend="aot_eager", fullgraph=True))
     options = (folders["qwen3"], f"compute.device={device}", "model.precision=fp32")
     tuned = ("compute.compile=true", "compute.fused_optimizer=true", f"compute.cuda_graphs={device == 'cuda'}")
     eager, compiled = learner_for(*options), learner_for(*options, *tuned)
@@ -329,7 +327,7 @@ def test_a_bf16_product_is_the_exact_one_rounded_once(folders, monkeypatch, arra
 
     layer.weight.copy_(small_whole_numbers(*layer.weight.shape))
     layer.bias = torch.nn.Parameter(small_whole_numbers(layer.out_features), requires_grad=False)
-    use_cpu_kernels(model)
+    Kernels(model).install(model)
     x, slope = small_whole_numbers(5, layer.in_features).requires_grad_(), small_whole_numbers(5, layer.out_features)
     output = layer(x)
     output.backward(slope)

@@ -58,6 +58,7 @@ class LoraSettings:
     alpha: Positive
     dropout: Annotated[NonNegative, Field(lt=1)]
     targets: Annotated[Names, Field(min_length=1), AfterValidator(lambda names: tuple(sorted(set(names))))]
+    layers: Count | None = None  # the last so many
 
 
 @settings
@@ -111,6 +112,7 @@ class ComputeSettings:
     fused_optimizer: bool
     deterministic: bool = False
     gradient_checkpointing: bool = False
+    frozen_cache_gb: NonNegative = 20
 
 
 @settings
@@ -181,8 +183,6 @@ class RunSettings:
                     f"eval.split=holdout would evaluate all of data.holdout={self.data.holdout}, and leave no row for "
                     "the probes. Set eval.limit below it."
                 )
-        if self.compute.cuda_graphs and not self.compute.compile:
-            raise UserError("compute.cuda_graphs=true needs compute.compile=true as well.")
 
     @property
     def tasks(self) -> tuple[str, ...]:

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from cl_sweep.config.run import LoraSettings
 from cl_sweep.errors import UserError
+from cl_sweep.model.dropout import GivenDropout, Masks
+from cl_sweep.model.factor import Factor
 from cl_sweep.model.layer import Layer
-from cl_sweep.model.modules import Factor, GivenDropout
+from cl_sweep.model.loading import last_blocks
 from cl_sweep.model.routing import Router
 
 Snapshot = list[Tensor]  # the trainable weights, and then each factor's frozen ranks
@@ -23,28 +25,29 @@ Snapshot = list[Tensor]  # the trainable weights, and then each factor's frozen 
 class Adapter:
     """One vector makes the optimiser, the clip and `l2` a few operations each, however many layers there are."""
 
-    def __init__(self, backbone: Any, settings: LoraSettings, seed: int, device: torch.device) -> None:
-        self.targets = settings.targets
+    def __init__(self, backbone: Any, settings: LoraSettings, seed: int) -> None:
+        self.targets, self.scale, self.dropout_rate = settings.targets, settings.alpha / settings.r, settings.dropout
         config = LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type="SEQ_2_SEQ_LM" if backbone.config.is_encoder_decoder else "CAUSAL_LM",
             r=settings.r,
             lora_alpha=settings.alpha,
             lora_dropout=settings.dropout,
             target_modules=list(settings.targets),
+            **last_blocks(backbone, settings.layers),
         )
         # Drawn on the CPU, so that the start is the same on every device.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="fan_in_fan_out")  # PEFT corrects it for GPT-2 by itself
             torch.default_generator.manual_seed(seed)
             self.model = get_peft_model(backbone, config, autocast_adapter_dtype=True)
-        self.model.to(device).eval()
+        self.model.eval()
 
         self.swaps = 0  # how many `using` blocks are open
         self.pairs_started = 1
         self.router = Router()
         self.extra: dict[str, nn.Parameter] = {}  # a method's own, after the pairs in the vector
         self.layer_names: list[str] = []
-        self.modules: list[nn.Module] = []
+        self.modules: list[Any] = []
         self.factors: list[Factor] = []  # each layer's A, then its B
         self.dropouts: list[GivenDropout] = []
         for name, layer in list(self.model.get_base_model().named_modules()):
@@ -59,6 +62,12 @@ class Adapter:
                     layer.lora_dropout["default"] = self.dropouts[-1]
 
         self._flatten()
+        self.masks = Masks(self.dropouts, self.weights.device)
+        # In T5, these layers see the prompt's tokens, and the others the answer's.
+        self.reads_source = [
+            name.startswith("encoder.") or name.endswith(("EncDecAttention.k", "EncDecAttention.v"))
+            for name in self.layer_names
+        ]
 
     @property
     def _parts(self) -> list[nn.Parameter]:
@@ -177,15 +186,14 @@ class Adapter:
         finally:
             self.router.is_suspended = was_suspended
 
-    def set_dropout(self, seed: int, tokens: int, chosen: Tensor) -> None:
-        """Draws masks for all `tokens` of a step's batch, and keeps the `chosen` rows for the next forward pass."""
-        generator = torch.Generator(self.weights.device).manual_seed(seed)
-        for dropout in self.dropouts:
-            dropout.keep = dropout.draw(tokens, generator).index_select(0, chosen)
-
-    def clear_dropout(self) -> None:
-        for dropout in self.dropouts:
-            dropout.keep = None
+    @contextmanager
+    def pass_set_aside(self) -> Iterator[None]:
+        """For other passes between a forward pass and its backward one, which may compute it again."""
+        masks, gates = self.masks.drawn, (self.router.example_gates, self.router.token_gates)
+        self.masks.use(None)
+        yield
+        self.masks.use(masks)
+        self.router.example_gates, self.router.token_gates = gates
 
 
 def are_equal(one: Snapshot, other: Snapshot) -> bool:

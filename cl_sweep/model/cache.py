@@ -9,32 +9,47 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from cl_sweep.model.decoder import Attention, Decoder
 from cl_sweep.model.packing import padded_slots, to_device
 
 
 class DecodingCache:
-    def __init__(self, model: Any) -> None:
-        self.config, self.device = model.config, model.device
+    """Each sequence has a row. An instruction that all of them share can be held once, apart from the rows."""
+
+    def __init__(self, model: Any, decoder: Decoder, window: int | None) -> None:
+        self.layers, self.window, self.device = len(decoder.blocks), window, model.device
+        self.token_shape = decoder.blocks[0].key_heads, decoder.blocks[0].head_size
         self.memory = torch.empty(0, dtype=model.dtype, device=self.device)
 
-    def start_batch(self, slots: Sequence[np.ndarray], width: int) -> None:
-        config = self.config
-        shape = (config.num_hidden_layers, 2, len(slots), width, config.num_key_value_heads, config.head_dim)
+    def start_batch(self, slots: Sequence[np.ndarray], rows: int, width: int, shared: int) -> None:
+        """`width` counts the `shared` tokens too."""
+        shape = (self.layers, 2, rows, width - shared, *self.token_shape)
         # Kept from batch to batch: on a CPU, fresh memory costs a page fault for every 4 kB.
         if len(self.memory) < math.prod(shape):
             self.release()
             self.memory = self.memory.new_empty(math.prod(shape))
-        self.store = self.memory[: math.prod(shape)].view(shape)
+        self.store, self.shared = self.memory[: math.prod(shape)].view(shape), shared
+        self.instruction = self.memory.new_empty(self.layers, 2, shared, *self.token_shape)
         # Padding copies slot 0, not whatever memory held: a masked NaN would still spread.
-        self.source = to_device(padded_slots(slots, width).ravel(), self.device)
+        own = padded_slots([places[shared:] for places in slots], rows, width - shared)
+        self.source = to_device(own.ravel(), self.device)
 
     def release(self) -> None:
-        self.store = self.memory = self.memory.new_empty(0)
+        self.store = self.instruction = self.memory = self.memory.new_empty(0)
 
     def fill(self, layer: int, key: Tensor, value: Tensor) -> None:
-        """Copies a packed row's keys and values out to the sequences; an instruction's go to all that share it."""
-        for target, packed in zip(self.store[layer], (key, value), strict=True):
+        """From a packed row, which begins with any shared instruction."""
+        for target, instruction, packed in zip(self.store[layer], self.instruction[layer], (key, value), strict=True):
             torch.index_select(packed, 0, self.source, out=target.flatten(0, 1))
+            if self.shared:
+                instruction.copy_(packed[: self.shared])
+
+    def fill_row(self, row: int, lowest: Tensor) -> None:
+        """With one sequence's keys and values in the lowest layers, as layers × 2 × tokens × heads × head size."""
+        layers, own = len(lowest), lowest.shape[2] - self.shared
+        self.instruction[:layers] = lowest[:, :, : self.shared]
+        self.store[:layers, :, row, :own] = lowest[:, :, self.shared :]
+        self.store[:layers, :, row, own:] = 0
 
     def keep(self, alive: Sequence[bool]) -> list[int]:
         """Drops finished sequences by moving the last ones into their places. Returns each new row's old one."""
@@ -48,18 +63,38 @@ class DecodingCache:
         self.store = self.store[:, :, :count]
         return order
 
-    def start_step(self, positions: Sequence[int]) -> Tensor:
-        """Readies attention for one new token in each sequence, and returns the positions as a tensor."""
-        self.positions = to_device(np.array(positions), self.device)
-        self.rows = torch.arange(len(positions), device=self.device)
-        self.width = max(positions) + 1
-        self.visible = (torch.arange(self.width, device=self.device) <= self.positions[:, None])[:, None, None]
-        return self.positions
+    def attention(self, positions: Tensor, end: int) -> Attention:
+        """For one new token in each row. All of `positions` are below `end`."""
+        rows, places, width = (
+            torch.arange(len(positions), device=self.device),
+            positions - self.shared,
+            end - self.shared,
+        )
+        ages = places[:, None, None, None] - torch.arange(width, device=self.device)
+        unseen = (ages < 0) | (ages >= self.window) if self.window else ages < 0
+        mask = torch.zeros_like(unseen, dtype=self.memory.dtype).masked_fill_(unseen, -torch.inf)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.store[layer]
-        keys[self.rows, self.positions], values[self.rows, self.positions] = key, value
-        # The query heads that share a key head stand in for a sequence of queries, so no key is repeated.
-        grouped = query.unflatten(1, (key.shape[1], -1))
-        k, v = (part[:, : self.width].transpose(1, 2) for part in (keys, values))
-        return scaled_dot_product_attention(grouped, k, v, attn_mask=self.visible).flatten(1, 2)
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = self.store[layer]
+            keys[rows, places], values[rows, places] = key, value
+            # The query heads that share a key head stand in for a sequence of queries, so no key is repeated.
+            grouped = query.unflatten(1, (key.shape[1], -1))
+            k, v = (part[:, :width].transpose(1, 2) for part in (keys, values))
+            if self.shared:
+                return self._with_instruction(layer, grouped, k, v, mask).flatten(1, 2)
+            return scaled_dot_product_attention(grouped, k, v, attn_mask=mask).flatten(1, 2)
+
+        return attend
+
+    def _with_instruction(self, layer: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """Attends to the two parts in turn, and weighs them by the sums of their exponentiated scores."""
+        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # which also returns those sums' logarithms
+        own, own_sum = attend(query, key, value, attn_mask=mask)
+        # For the instruction, all rows' queries are one sequence.
+        shared, shared_sum = (
+            part[0].unflatten(1, (len(query), -1)).transpose(0, 1)
+            for part in attend(
+                query.transpose(0, 1).flatten(1, 2)[None], *self.instruction[layer, :, None].transpose(2, 3)
+            )
+        )
+        return torch.lerp(own.float(), shared.float(), torch.sigmoid(shared_sum - own_sum)[..., None]).to(own.dtype)

@@ -24,6 +24,7 @@ class Layout:
     tokens: np.ndarray
     positions: np.ndarray
     slots: list[np.ndarray]  # for each sequence, the place of each of its tokens
+    source: "Layout | None" = None  # what an encoder reads; the rest is then the decoder's
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class AnswerStates:
 
 class Engine(Protocol):
     name: str
+    eos: int
     has_hooks: bool  # whether forward hooks are watching the layers
 
     def layout(self, batch: Sequence[Example]) -> Layout: ...
@@ -60,6 +62,8 @@ def teacher_forced(example: Example) -> tuple[int, ...]:
 
 
 def answer_slots(batch: Sequence[Example], layout: Layout) -> np.ndarray:
+    if layout.source:
+        return np.concatenate(layout.slots)
     return np.concatenate(
         [slots[len(example.prompt) - 1 :] for example, slots in zip(batch, layout.slots, strict=True)]
     )

@@ -4,6 +4,7 @@ import logging
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from cl_sweep.config.run import ModelSettings
@@ -14,7 +15,15 @@ from cl_sweep.model.tiny import TINY_PATH, tiny_folder
 
 log = logging.getLogger(__name__)
 
-SMALL_FILES = ["config.json", "*token*.json", "tokenizer.model", "vocab.json", "merges.txt", CHAT_TEMPLATE]
+SMALL_FILES = [
+    "config.json",
+    "*token*.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+    CHAT_TEMPLATE,
+]
 WAY_OUT = "Check the name and the network, give a folder as model.path=, or try model=smollm2_135m or model=tiny."
 
 
@@ -31,6 +40,8 @@ def model_name(model: ModelSettings) -> str:
 
 def find_model(model: ModelSettings, cache: Path) -> ModelFiles | None:
     """The model if it is on this machine, or None if it has yet to be downloaded. No network is used."""
+    if model.quantization and not find_spec("bitsandbytes"):
+        raise UserError(f"model.quantization={model.quantization} needs bitsandbytes: pip install 'cl-sweep[4bit]'.")
     if model.path == TINY_PATH:
         return _identify(tiny_folder(cache), model, cache, revision=None)
     folder = user_path(model.path)
@@ -53,7 +64,10 @@ def find_model(model: ModelSettings, cache: Path) -> ModelFiles | None:
 def fetch_model(model: ModelSettings, cache: Path) -> ModelFiles:
     if found := find_model(model, cache):
         return found
+    from cl_sweep.model.loading import load_config
+
     log.info("Downloading %s", model.path)
+    load_config(_download(model, []))  # which refuses a model that cannot be used, before its weights are fetched
     folder = _download(model, ["model*.safetensors", "model.safetensors.index.json"])
     if not weight_files(folder):
         folder = _download(model, ["pytorch_model*.bin*"])

@@ -13,7 +13,7 @@ from cl_sweep.errors import UserError
 from cl_sweep.files import write_atomically
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("spiece.model",))
 CHAT_TEMPLATE = "chat_template.jinja"
 CHAT_TEMPLATES = (CHAT_TEMPLATE, "additional_chat_templates/default.jinja")
 TOKENIZER_CONFIG = "tokenizer_config.json"

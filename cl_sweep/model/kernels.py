@@ -1,4 +1,4 @@
-"""Quicker CPU kernels for the frozen backbone's layers. They compute the same, to rounding."""
+"""The frozen backbone's matrix products, by the quickest kernel for the device. All compute the same, to rounding."""
 
 from functools import cached_property
 from typing import Any
@@ -23,24 +23,44 @@ def multiplies_bf16() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def product_dtype(model: Any) -> torch.dtype:
+    """Where a processor has no bf16 product, the library's emulation is far slower than widening to fp32."""
+    return torch.float32 if model.device.type == "cpu" and has_onednn() and not multiplies_bf16() else model.dtype
+
+
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # The operator that torch.compile's CPU code calls. Eager torch uses MKL, which is slower on AMD processors.
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
-class _Weights:
-    """A frozen layer's weights as the kernel takes them, forwards and backwards."""
+class Product:
+    """x Wᵀ + bias, added to a residual if one is given."""
 
-    def __init__(self, layer: nn.Linear, dtype: torch.dtype, arrange: bool) -> None:
-        self.layer, self.dtype, self.arrange = layer, dtype, arrange
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if residual is None:
+            return nn.functional.linear(x, self.weight, self.bias)
+        return torch.addmm(residual if self.bias is None else residual + self.bias, x, self.weight.t())
+
+
+class OneDnnProduct(Product):
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arrange: bool) -> None:
+        super().__init__(weight, bias)
+        self.dtype, self.arrange = dtype, arrange
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        output = _FrozenLinear.apply(x, self) if x.requires_grad else self.multiply(x, self.forwards, self.bias)
+        return output if residual is None else output.add_(residual)
 
     @cached_property
     def forwards(self) -> Tensor:
-        return self._arranged(self.layer.weight)
+        return self._arranged(self.weight)
 
     @cached_property
     def backwards(self) -> Tensor:
-        return self._arranged(self.layer.weight.t())
+        return self._arranged(self.weight.t())
 
     def _arranged(self, weight: Tensor) -> Tensor:
         if self.arrange:
@@ -54,27 +74,32 @@ class _Weights:
         widened = weight if self.arrange else weight.float()
         return onednn_linear(x.float(), widened, None if bias is None else bias.float()).to(x.dtype)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return _FrozenLinear.apply(x, self) if x.requires_grad else self.multiply(x, self.forwards, self.layer.bias)
-
 
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: _Weights) -> Tensor:
-        ctx.weights = weights
-        return weights.multiply(x, weights.forwards, weights.layer.bias)
+    def forward(ctx: Any, x: Tensor, product: OneDnnProduct) -> Tensor:
+        ctx.product = product
+        return product.multiply(x, product.forwards, product.bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return ctx.weights.multiply(gradients[0], ctx.weights.backwards), None
+        return ctx.product.multiply(gradients[0], ctx.product.backwards), None
 
 
-def use_cpu_kernels(model: Any) -> None:
-    if model.device.type == "cpu" and has_onednn():
-        # Where the processor has no bf16 product, the library's emulation is far slower than widening to fp32.
-        dtype = model.dtype if multiplies_bf16() else torch.float32
+class Kernels:
+    def __init__(self, model: Any, for_compiler: bool = False) -> None:
+        self.uses_onednn = model.device.type == "cpu" and has_onednn() and not for_compiler
+        self.dtype = product_dtype(model)
         # The bf16 kernel otherwise rearranges the weights at every call. In fp32 the copies gain too little.
-        arrange = model.dtype == torch.bfloat16 and model.num_parameters() <= MAX_ARRANGED_WEIGHTS
+        self.arrange = model.dtype == torch.bfloat16 and model.num_parameters() <= MAX_ARRANGED_WEIGHTS
+
+    def product(self, weight: Tensor, bias: Tensor | None) -> Product:
+        if self.uses_onednn and weight.numel() >= MIN_WEIGHTS:
+            return OneDnnProduct(weight, bias, self.dtype, self.arrange)
+        return Product(weight, bias)
+
+    def install(self, model: Any) -> None:
+        """For layers that are called as modules."""
         for layer in model.modules():
-            if type(layer) is nn.Linear and not layer.weight.requires_grad and layer.weight.numel() >= MIN_WEIGHTS:
-                layer.forward = _Weights(layer, dtype, arrange)  # type: ignore[method-assign, assignment]
+            if self.uses_onednn and type(layer) is nn.Linear and not layer.weight.requires_grad:
+                layer.forward = self.product(layer.weight, layer.bias)  # type: ignore[method-assign, assignment]

@@ -16,12 +16,14 @@ from cl_sweep.errors import UserError
 from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.decoder import why_not_packed
 from cl_sweep.model.engine import Engine, Layout, greedy, teacher_forced
+from cl_sweep.model.kernels import Kernels
 from cl_sweep.model.loading import DTYPES
 from cl_sweep.model.outputs import OutputSums
 from cl_sweep.model.packed import PackedEngine
 from cl_sweep.model.packing import pack, to_device
 from cl_sweep.model.plain import PlainEngine
 from cl_sweep.model.sampling import Sampling
+from cl_sweep.model.seq2seq import Seq2SeqEngine
 from cl_sweep.model.splitting import Splitter
 
 TokenLoss = Callable[[Tensor, Example], Tensor]  # an example's logits, to a loss for each answer token
@@ -60,17 +62,28 @@ class Learner:
         model = adapter.model.get_base_model()
         self.precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
         self.why_plain = "compute.path=plain" if compute.path == "plain" else why_not_packed(model.config)
-        self.engine: Engine = (
-            PlainEngine(model, tokenizer.eos_token_id, adapter.router)
-            if self.why_plain
-            else PackedEngine(model, tokenizer.eos_token_id, adapter.router, compute.compile, compute.cuda_graphs)
-        )
+        self.engine: Engine
+        if self.why_plain:
+            plain = Seq2SeqEngine if model.config.is_encoder_decoder else PlainEngine
+            self.engine = plain(model, tokenizer.eos_token_id, adapter.router, compute.gradient_checkpointing)
+            if model.config.is_encoder_decoder and compute.path == "auto":
+                Kernels(model).install(model)
+        else:
+            self.engine = PackedEngine(adapter, tokenizer.eos_token_id, compute)
         self.splitter = Splitter(self.engine.release)
 
     @property
     def weights(self) -> Tensor:
         """All trainable weights, as one vector."""
         return self.adapter.weights
+
+    @property
+    def stop_token(self) -> int:
+        return self.engine.eos
+
+    @stop_token.setter
+    def stop_token(self, token: int) -> None:
+        self.engine.eos = token
 
     def set_weights(self, weights: Tensor) -> None:
         self.adapter.set_weights(weights)
@@ -126,21 +139,21 @@ class Learner:
         self, batch: Sequence[Example], dropout_seed: int | None, loss: TokenLoss | None = None
     ) -> Tensor:
         """Leaves the gradient of the mean loss over all answer tokens in the adapter, however the batch is split."""
-        whole = pack(batch, [teacher_forced(example) for example in batch])
+        whole = pack([teacher_forced(example) for example in batch], [example.shared for example in batch])
         target_count = sum(len(example.answer) for example in batch)
 
         def backward(rows: range) -> Tensor:
             part = [batch[row] for row in rows]
             layout = self.engine.layout(part)
             if dropout_seed is not None:
-                self.adapter.set_dropout(dropout_seed, len(whole.tokens), self._places_in(whole, rows, layout))
+                self._draw_masks(dropout_seed, whole, rows, layout)
             with self.output_sums.of_pass(layout) if self.output_sums else nullcontext():
                 logits = self.engine.answer_logits(part, layout).float()
-            self.adapter.clear_dropout()  # `loss` may make a pass of its own
             if loss is None:
                 total = cross_entropy(logits, self._targets(part), reduction="sum")
             else:
-                total = self._sum_of(loss, logits, part)
+                with self.adapter.pass_set_aside():  # `loss` may make a pass of its own
+                    total = self._sum_of(loss, logits, part)
             share = total / target_count
             share.backward()
             return share.detach()
@@ -153,7 +166,7 @@ class Learner:
         try:
             losses = self.splitter.in_parts("train", batch, backward, self.compute.micro_batch_size, reset)
         finally:
-            self.adapter.clear_dropout()
+            self.adapter.masks.use(None)
         return torch.stack(losses).sum()
 
     @contextmanager
@@ -270,12 +283,24 @@ class Learner:
     def _targets(self, batch: Sequence[Example]) -> Tensor:
         return to_device(np.concatenate([example.answer for example in batch]), self.device)
 
-    def _places_in(self, whole: Layout, rows: range, layout: Layout) -> Tensor:
-        """For each token of a part's layout, the same token's place in the whole batch."""
-        places = np.zeros_like(layout.tokens)
-        for row, slots in zip(rows, layout.slots, strict=True):
-            places[slots] = whole.slots[row]
-        return to_device(places, self.device)
+    def _draw_masks(self, seed: int, whole: Layout, rows: range, layout: Layout) -> None:
+        """Each token of a part's layout gets the masks that it has in the whole batch."""
+
+        def places_in_whole(side: Layout, from_the_end: bool) -> Tensor | int:
+            places = np.zeros_like(side.tokens)
+            for row, slots in zip(rows, side.slots, strict=True):
+                places[slots] = whole.slots[row][-len(slots) :] if from_the_end else whole.slots[row][: len(slots)]
+            count = len(whole.tokens)
+            is_the_whole = np.array_equal(places[:count], np.arange(count)) and not places[count:].any()
+            return (
+                len(places)
+                if is_the_whole and isinstance(self.engine, PackedEngine)
+                else to_device(places, self.device)
+            )
+
+        own = places_in_whole(layout, from_the_end=True)
+        of_source = places_in_whole(layout.source, from_the_end=False) if layout.source else own
+        self.adapter.masks.draw(seed, len(whole.tokens), [of_source if it else own for it in self.adapter.reads_source])
 
     def text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()

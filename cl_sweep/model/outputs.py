@@ -29,16 +29,19 @@ class OutputSums:
 
     @contextmanager
     def of_pass(self, layout: Layout) -> Iterator[None]:
-        # A shared instruction counts once for each of its examples, and padding not at all.
-        counts = np.bincount(np.concatenate(layout.slots), minlength=len(layout.tokens)).astype(np.float32)
-        weights = to_device(counts, self.adapter.weights.device)
+        adapter = self.adapter
+        own, of_source = self._weights(layout), self._weights(layout.source or layout)
         with ExitStack() as hooks:
-            for modules, sums in zip(
-                zip(self.adapter.factors[::2], self.adapter.modules, strict=True), self.sums, strict=True
-            ):
-                for module, total in zip(modules, sums, strict=True):
+            for at, sums in enumerate(self.sums):
+                weights = of_source if adapter.reads_source[at] else own
+                for module, total in zip((adapter.factors[2 * at], adapter.modules[at]), sums, strict=True):
                     hooks.enter_context(module.register_forward_hook(partial(self._add, total, weights)))
             yield
+
+    def _weights(self, layout: Layout) -> Tensor:
+        """A shared instruction counts once for each of its examples, and padding not at all."""
+        counts = np.bincount(np.concatenate(layout.slots), minlength=len(layout.tokens)).astype(np.float32)
+        return to_device(counts, self.adapter.weights.device)
 
     @torch.no_grad()
     def _add(self, total: Tensor, weights: Tensor, module: Any, inputs: Any, output: Tensor) -> None:

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl_sweep.data.encoding import Example
 from cl_sweep.model.engine import Layout
 
 
-def pack(batch: Sequence[Example], sequences: Sequence[tuple[int, ...]], share: bool = True) -> Layout:
+def pack(sequences: Sequence[tuple[int, ...]], instruction_lengths: Sequence[int] | None = None) -> Layout:
     tokens: list[int] = []
     positions: list[int] = []
     instructions: dict[tuple[int, ...], np.ndarray] = {}
@@ -21,8 +20,7 @@ def pack(batch: Sequence[Example], sequences: Sequence[tuple[int, ...]], share: 
         return np.arange(len(tokens) - len(piece), len(tokens))
 
     slots = []
-    for example, sequence in zip(batch, sequences, strict=True):
-        shared = example.shared if share else 0
+    for sequence, shared in zip(sequences, instruction_lengths or [0] * len(sequences), strict=True):
         instruction = sequence[:shared]
         if instruction not in instructions:
             instructions[instruction] = append(instruction, 0)
@@ -30,18 +28,17 @@ def pack(batch: Sequence[Example], sequences: Sequence[tuple[int, ...]], share: 
     return Layout(np.array(tokens), np.array(positions), slots)
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def pad_layout(layout: Layout, multiple: int) -> Layout:
+def pad_layout(layout: Layout, size: int) -> Layout:
     """Adds tokens that belong to no sequence, so that compiled code meets few shapes."""
-    padding = (0, round_up(len(layout.tokens), multiple) - len(layout.tokens))
+    padding = (0, size - len(layout.tokens))
     return Layout(np.pad(layout.tokens, padding), np.pad(layout.positions, padding), layout.slots)
 
 
-def padded_slots(slots: Sequence[np.ndarray], width: int) -> np.ndarray:
-    return np.stack([np.pad(row, (0, width - len(row))) for row in slots])
+def padded_slots(slots: Sequence[np.ndarray], rows: int, width: int) -> np.ndarray:
+    padded = np.zeros((rows, width), dtype=np.int64)
+    for row, places in enumerate(slots):
+        padded[row, : len(places)] = places
+    return padded
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save
 
 from cl_sweep.files import write_atomically
 from cl_sweep.model.adapter import Adapter, Snapshot
-from cl_sweep.model.modules import Factor
+from cl_sweep.model.factor import Factor
 
 # No adapter_config.json stands beside it, or PEFT would load the pairs without their router and say nothing.
 ROUTED_FILE = "routed.safetensors"

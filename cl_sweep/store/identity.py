@@ -15,6 +15,7 @@ PROTOCOL_VERSION = 1
 LATER_KEYS: dict[tuple[str, str], Any] = {
     ("memory", "rule"): None,
     ("model", "quantization"): None,
+    ("lora", "layers"): None,
     ("data", "template"): None,
     ("data", "cut"): None,
     ("train", "lr_schedule"): "linear",

@@ -15,28 +15,36 @@ from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.device import choose_device, choose_precision
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import fit_targets, load_backbone, load_config, load_tokenizer
+from cl_sweep.model.packed import PackedEngine
+from cl_sweep.model.shelf import Shelf
 from cl_sweep.seeds import derive_seed
+from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.loop import Runner
 from cl_sweep.train.parts import build_parts
+from cl_sweep.train.result import describe_environment
 from cl_sweep.train.stages import Stages
 
 DEFAULT_THREADS = torch.get_num_threads()
 
 
 def build_encoder(settings: RunSettings, tokenizer: Any, model_folder: Path) -> Encoder:
-    context = getattr(load_config(model_folder), "max_position_embeddings", None)
-    return Encoder(
-        tokenizer, settings.data.max_input_tokens, settings.eval.max_new_tokens, context, settings.model.chat_template
-    )
+    limits = settings.data.max_input_tokens, settings.eval.max_new_tokens
+    return encoder_for(load_config(model_folder), tokenizer, *limits, settings.model.chat_template)
+
+
+def encoder_for(config: Any, tokenizer: Any, max_input_tokens: int, max_new_tokens: int, chat: bool) -> Encoder:
+    context = getattr(config, "max_position_embeddings", None)
+    return Encoder(tokenizer, max_input_tokens, max_new_tokens, context, chat, config.is_encoder_decoder)
 
 
 def build_learner(settings: RunSettings, tokenizer: Any, model_folder: Path) -> Learner:
     torch.set_num_threads(settings.compute.threads or DEFAULT_THREADS)
     device = choose_device(settings.compute.device)
-    lora = replace(settings.lora, targets=fit_targets(model_folder, settings.lora.targets))
-    backbone = load_backbone(model_folder, choose_precision(settings.model.precision, device))
-    adapter = Adapter(backbone, lora, derive_seed(settings.seed, "adapter"), device)
+    lora = replace(settings.lora, targets=fit_targets(model_folder, settings.lora))
+    precision = choose_precision(settings.model.precision, device)
+    backbone = load_backbone(model_folder, precision, device, settings.model.quantization)
+    adapter = Adapter(backbone, lora, derive_seed(settings.seed, "adapter"))
     return Learner(adapter, tokenizer, settings.train, settings.compute)
 
 
@@ -56,4 +64,14 @@ def load_runner(run: PlannedRun, budgets: dict[str, int] | None = None) -> tuple
     tasks = Sources().load(run.settings, run.checksums)
     encoder = build_encoder(run.settings, load_tokenizer(run.model_folder), run.model_folder)
     encoded = [encoder.encode_task(task) for task in tasks]
-    return tasks, build_runner(run.settings, encoder, encoded, run.model_folder, budgets)
+    runner = build_runner(run.settings, encoder, encoded, run.model_folder, budgets)
+    use_frozen_cache(run, runner.learner)
+    return tasks, runner
+
+
+def use_frozen_cache(run: PlannedRun, learner: Learner) -> None:
+    limit = round(run.settings.compute.frozen_cache_gb * 1e9)
+    if limit and run.settings.lora.layers and isinstance(learner.engine, PackedEngine):
+        # Another device or library rounds differently, and so do the kernels that go with a compiler.
+        maker = run.identity["model"], run.settings.lora.layers, describe_environment(learner), learner.compute.compile
+        learner.engine.keep_frozen_blocks_on(Shelf(run.settings.study_dir / ".frozen_layers", digest(maker), limit))

@@ -8,7 +8,6 @@ from typing import Any
 from cl_sweep.config.method import MethodSettings
 from cl_sweep.config.run import ComputeSettings, DataSettings, LoraSettings, ModelSettings, TrainSettings
 from cl_sweep.data.batches import scoring_batches
-from cl_sweep.data.encoding import Encoder
 from cl_sweep.errors import UserError
 from cl_sweep.methods import Model
 from cl_sweep.model.adapter import Adapter
@@ -18,6 +17,7 @@ from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_backbone, load_tokenizer
 from cl_sweep.model.saving import ROUTED_FILE, read_adapter
 from cl_sweep.store.folder import RunFolder
+from cl_sweep.train.build import encoder_for
 from cl_sweep.train.parts import build_parts
 from cl_sweep.train.router import install_router
 
@@ -35,14 +35,15 @@ class TrainedModel:
 
         tokenizer = load_tokenizer(model_folder)
         lora = LoraSettings(**identity["lora"] | {"targets": provenance["lora_targets"]})
-        adapter = Adapter(load_backbone(model_folder, provenance["precision"]), lora, 0, choose_device(device))
+        quantization = identity["model"].get("quantization")
+        backbone = load_backbone(model_folder, provenance["precision"], choose_device(device), quantization)
+        adapter = Adapter(backbone, lora, 0)
         compute = ComputeSettings(
             device=device, path="auto", threads=None, micro_batch_size=None, score_tokens=None, **FLAGS
         )
         self._learner = Learner(adapter, tokenizer, TrainSettings(**identity["train"] | {"epochs": 1}), compute)
-        context = getattr(adapter.model.config, "max_position_embeddings", None)
         limits = identity["data"]["max_input_tokens"], identity["eval"]["max_new_tokens"]
-        self._encoder = Encoder(tokenizer, *limits, context, identity["model"]["chat_template"])
+        self._encoder = encoder_for(backbone.config, tokenizer, *limits, identity["model"]["chat_template"])
         if (adapter_folder / ROUTED_FILE).is_file():
             own = {key: identity["method"].get(key) for key in ("name", "algorithm", "memory")}
             method = build_parts(MethodSettings(**own)).method
@@ -77,7 +78,10 @@ def _adapter_folder(folder: RunFolder, tasks: list[str], task: str | None) -> Pa
 def _backbone_folder(result: dict[str, Any]) -> Path:
     named, provenance = result["identity"]["model"], result["provenance"]
     model = ModelSettings(
-        path=provenance["model_path"], revision=provenance["model_revision"], chat_template=named["chat_template"]
+        path=provenance["model_path"],
+        revision=provenance["model_revision"],
+        chat_template=named["chat_template"],
+        quantization=named.get("quantization"),
     )
     cache_dir: Any = os.environ.get("CL_SWEEP_CACHE") or None
     files = fetch_model(model, DataSettings(mirror=None, cache_dir=cache_dir, max_input_tokens=1, holdout=0).cache)

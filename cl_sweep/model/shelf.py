@@ -1,0 +1,88 @@
+"""Bytes by key, in a folder that many processes share, up to a limit on its size.
+
+Each process appends to a file of its own and reads everybody's, so nothing needs a lock. A record that is cut short or
+damaged is not found, and whoever needs it computes it again.
+"""
+
+import logging
+import struct
+import uuid
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+HEADER = struct.Struct("<16sQI")  # the key, the content's length, and a checksum of both key and content
+
+
+class Shelf:
+    def __init__(self, folder: Path, name: str, limit: int) -> None:
+        """Files of another `name` are never read, but count towards the limit."""
+        self.folder, self.name, self.limit = folder, name, limit
+        self.own = folder / f"{name}-{uuid.uuid4().hex[:12]}.bin"
+        self.places: dict[bytes, tuple[Path, int, int, int]] = {}
+        self.known_sizes: dict[Path, int] = {}
+        self.size = 0
+        self.is_full = False
+
+    def refresh(self) -> None:
+        """Finds what has been added since."""
+        self.size = 0
+        for path in self.folder.glob("*.bin"):
+            with suppress(OSError):  # the folder may be deleted at any time
+                size = path.stat().st_size
+                self.size += size
+                if path.name.startswith(self.name) and size > self.known_sizes.get(path, 0):
+                    self._index(path, size)
+
+    def get(self, key: bytes) -> bytearray | None:
+        if key not in self.places:
+            return None
+        path, offset, length, checksum = self.places[key]
+        content = bytearray(length)
+        with suppress(OSError), path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(content) == length and _checksum(key, content) == checksum:
+                return content
+        del self.places[key]
+        return None
+
+    def put(self, key: bytes, content: bytes, share: float = 1.0) -> None:
+        """Only while the folder stays within that share of its limit."""
+        if self.is_full or self.size + HEADER.size + len(content) > share * self.limit:
+            if share == 1 and not self.is_full:
+                self._give_up(f"has reached compute.frozen_cache_gb={self.limit / 1e9:g}")
+            return
+        checksum = _checksum(key, content)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self.own.open("ab") as file:
+                file.write(HEADER.pack(key, len(content), checksum) + content)
+                end = file.tell()
+        except OSError as error:
+            self._give_up(f"cannot be written ({error.strerror})")
+            return
+        self.places[key] = self.own, end - len(content), len(content), checksum
+        self.known_sizes[self.own] = end
+        self.size += HEADER.size + len(content)
+
+    def _give_up(self, why: str) -> None:
+        self.is_full = True
+        log.warning("%s %s. What it lacks is computed each time, which is slower and gives the same.", self.folder, why)
+
+    def _index(self, path: Path, size: int) -> None:
+        offset = self.known_sizes.get(path, 0)
+        with path.open("rb", buffering=0) as file:
+            while offset + HEADER.size <= size:
+                file.seek(offset)
+                key, length, checksum = HEADER.unpack(file.read(HEADER.size))
+                if offset + HEADER.size + length > size:
+                    break
+                self.places[key] = path, offset + HEADER.size, length, checksum
+                offset += HEADER.size + length
+        self.known_sizes[path] = offset
+
+
+def _checksum(key: bytes, content: bytes | bytearray) -> int:
+    return zlib.crc32(content, zlib.crc32(key))
