@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint bench bench-gpu constraints
+.PHONY: setup demo test lint bench bench-gpu bench-ops constraints
 
 setup: $(READY)
 
@@ -31,6 +31,9 @@ bench: $(READY)
 
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks --gpu $(ARGS)
+
+bench-ops: $(READY)
+	$(BIN)/python -m benchmarks.operations $(ARGS)
 
 # Pins what is installed now. Without its build suffix, the pin of torch fits CPU and CUDA builds alike.
 constraints:

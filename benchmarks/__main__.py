@@ -12,6 +12,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from benchmarks.compare import compare
 from benchmarks.growth import measure_growth
 from benchmarks.methods import measure_methods
+from benchmarks.operations import QWEN3_SHAPE
 from benchmarks.sample import plan
 from benchmarks.streams import measure_streams
 from cl_sweep.errors import UserError
@@ -20,16 +21,6 @@ from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.provenance import library_versions
 
 PARTS = ("compare", "streams", "growth", "methods")
-QWEN3_SHAPE = {
-    "vocab_size": 151936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
 
 
 def main() -> None:

@@ -13,6 +13,11 @@ from cl_sweep.model.decoder import Attention, Decoder
 from cl_sweep.model.packing import padded_slots, to_device
 
 
+def _aligned(width: int) -> int:
+    """A GPU's attention would otherwise pad the mask, in every layer."""
+    return -(-width // 8) * 8
+
+
 class DecodingCache:
     """Each sequence has a row. An instruction that all of them share can be held once, apart from the rows."""
 
@@ -23,7 +28,8 @@ class DecodingCache:
 
     def start_batch(self, slots: Sequence[np.ndarray], rows: int, width: int, shared: int) -> None:
         """`width` counts the `shared` tokens too."""
-        shape = (self.layers, 2, rows, width - shared, *self.token_shape)
+        width = _aligned(width - shared)
+        shape = (self.layers, 2, rows, width, *self.token_shape)
         # Kept from batch to batch: on a CPU, fresh memory costs a page fault for every 4 kB.
         if len(self.memory) < math.prod(shape):
             self.release()
@@ -31,7 +37,7 @@ class DecodingCache:
         self.store, self.shared = self.memory[: math.prod(shape)].view(shape), shared
         self.instruction = self.memory.new_empty(self.layers, 2, shared, *self.token_shape)
         # Padding copies slot 0, not whatever memory held: a masked NaN would still spread.
-        own = padded_slots([places[shared:] for places in slots], rows, width - shared)
+        own = padded_slots([places[shared:] for places in slots], rows, width)
         self.source = to_device(own.ravel(), self.device)
 
     def release(self) -> None:
@@ -65,11 +71,8 @@ class DecodingCache:
 
     def attention(self, positions: Tensor, end: int) -> Attention:
         """For one new token in each row. All of `positions` are below `end`."""
-        rows, places, width = (
-            torch.arange(len(positions), device=self.device),
-            positions - self.shared,
-            end - self.shared,
-        )
+        rows, places = torch.arange(len(positions), device=self.device), positions - self.shared
+        width = _aligned(end - self.shared)
         ages = places[:, None, None, None] - torch.arange(width, device=self.device)
         unseen = (ages < 0) | (ages >= self.window) if self.window else ages < 0
         mask = torch.zeros_like(unseen, dtype=self.memory.dtype).masked_fill_(unseen, -torch.inf)

@@ -1,0 +1,219 @@
+"""Gradient checkpointing, CUDA graphs, the frozen layers' cache and 4-bit weights leave the numbers alone."""
+
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import LEARNS, Study, example, needs, refusal, runner_for
+from interruptions import run_in_pieces
+from models import EOS, learner_for, outputs_in_plain_peft, save_model
+from peft import LoraConfig, get_peft_model
+from test_learner import ALL_LAYERS, DEVICES, assert_same, gradient, mixed_batch, reference_gradient, reference_output
+from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import AutoModelForCausalLM
+
+from benchmarks.operations import count_operations
+from cl_sweep.model.decoder import Block
+from cl_sweep.model.graphs import bucket
+from cl_sweep.model.shelf import Shelf
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: save_model(name, tmp_path_factory.mktemp(name)) for name in ("qwen3", "mistral", "gpt2", "t5")}
+
+
+def one_instruction(count=6, seed=0):
+    draw = random.Random(seed)
+    rows = [[draw.randrange(EOS) for _ in range(draw.randint(3, 30))] for _ in range(count)]
+    return [example([*range(20), *row], [row[0], EOS], 20, str(at)) for at, row in enumerate(rows)]
+
+
+def count_blocks(monkeypatch):
+    calls, call = [], Block.__call__
+    monkeypatch.setattr(Block, "__call__", lambda block, *inputs: calls.append(block.index) or call(block, *inputs))
+    return calls
+
+
+def saved_bytes(learner, batch):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda kept: sizes.append(kept.nbytes) or kept, lambda kept: kept):
+        gradient(learner, batch)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2", "t5"])
+def test_gradient_checkpointing_keeps_less_and_gives_the_same(folders, architecture, device):
+    options = (folders[architecture], "lora.dropout=0.3", f"compute.device={device}", "model.precision=fp32")
+    usual, recomputing = learner_for(*options), learner_for(*options, "compute.gradient_checkpointing=true")
+    assert_same(gradient(recomputing, mixed_batch()), gradient(usual, mixed_batch()), 1e-6)
+    assert saved_bytes(recomputing, mixed_batch()) < saved_bytes(usual, mixed_batch()) / 3
+
+
+@pytest.mark.parametrize("method", ["lwf", "migu", "sapt"])
+def test_gradient_checkpointing_survives_a_teachers_pass_hooks_and_gates(study, method):
+    options = (f"method={method}", "stream.orders=[[mood,place]]", "train.epochs=1", "lora.dropout=0.3")
+    usual = study.run(*options)
+    assert study.run(*options, "study=other", "compute.gradient_checkpointing=true").trace == usual.trace
+
+
+def test_a_gold_answer_that_the_model_gives_is_not_decoded(folders, monkeypatch):
+    learner, batch = learner_for(folders["qwen3"]), one_instruction()
+    with torch.no_grad():
+        expected = [reference_output(learner, item) for item in batch]
+    calls = count_blocks(monkeypatch)
+    assert learner.generate_tokens(batch) == expected and len(calls) > 2
+    assert learner.engine.cache.shared == 20  # and the instruction's keys were held once
+    calls.clear()
+    right = [replace(item, answer=(*output, EOS)) for item, output in zip(batch, expected, strict=True)]
+    assert learner.generate_tokens(right) == expected and calls == [0, 1]
+
+
+def test_frozen_ranks_and_uneven_targets_equal_peft(folders):
+    for targets in (ALL_LAYERS, "lora.targets=[layers.0.self_attn.k_proj,up_proj]"):
+        learner = learner_for(folders["mistral"], "lora.dropout=0", targets)
+        moved = learner.weights.detach().clone()
+        learner.adapter.grow(seed=0)
+        learner.set_weights(moved.flip(0))
+        assert learner.engine.stacks.can_serve == (targets == ALL_LAYERS)
+        assert_same(gradient(learner, mixed_batch()), reference_gradient(learner, mixed_batch()))
+
+
+def test_buckets():
+    assert [bucket(size, 8) for size in (1, 8, 9, 12, 13, 17, 25)] == [8, 8, 12, 12, 16, 24, 32]
+    assert [bucket(size, 8, coarse=True) for size in (1, 9, 17)] == [8, 16, 32]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_recorded_graph_serves_later_batches_weights_and_masks(folders, monkeypatch, device):
+    """On a CPU, a trace stands in for the graph. It too fixes every Python value, and every tensor but the inputs."""
+    recordings = []
+
+    def traced(function, buffers, pool):
+        recordings.append([buffer.shape for buffer in buffers])
+        trace = make_fx(lambda inputs: function(*inputs))(buffers)
+        return lambda *inputs: trace(inputs)
+
+    if device == "cpu":
+        monkeypatch.setattr("cl_sweep.model.graphs.record", traced)
+        # A trace has no backward pass of its own, so it takes the forms that autograd can follow.
+        monkeypatch.setattr("cl_sweep.model.decoder.swiglu", lambda x: torch.nn.functional.silu(x[:, :48]) * x[:, 48:])
+        monkeypatch.setattr(
+            "cl_sweep.model.decoder.rms_norm", lambda x, weight, e: torch.rms_norm(x, x.shape[-1:], None, e) * weight
+        )
+    options = (folders["qwen3"], "lora.dropout=0.3", f"compute.device={device}", "model.precision=fp32")
+    eager, graphed = learner_for(*options), learner_for(*options, "compute.cuda_graphs=true")
+    addresses = set()
+    for seed in range(4):
+        batch = one_instruction(8 - seed, seed)
+        assert_same(gradient(graphed, batch, seed), gradient(eager, batch, seed))
+        assert graphed.generate(batch) == eager.generate(batch)
+        addresses.add((graphed.adapter.masks.memory.data_ptr(), graphed.engine.cache.memory.data_ptr()))
+        for learner in (eager, graphed):
+            learner.set_weights(learner.weights.detach() * 1.2)
+    engine = graphed.engine
+    assert len(addresses) == len(engine.training_graphs.recorded) == len(engine.decoding_graphs.recorded) == 1
+    assert len(recordings) == (2 if device == "cpu" else 0)
+    # A longer batch moves the masks and the keys, so the graphs that read them must go.
+    for batch in (mixed_batch(), one_instruction()):
+        assert_same(gradient(graphed, batch), gradient(eager, batch))
+        assert graphed.generate(batch) == eager.generate(batch)
+
+
+def test_the_operations_of_a_step_and_of_a_token_stay_within_their_budgets():
+    step, token = count_operations()
+    assert 28 * 20 < step.total() <= 2000 and 28 * 10 < token.total() <= 700
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral"])
+def test_cached_frozen_layers_give_what_peft_does(folders, tmp_path, monkeypatch, architecture):
+    def cached(limit=10**9):
+        learner = learner_for(folders[architecture], "lora.layers=1", "lora.dropout=0")
+        learner.engine.keep_frozen_blocks_on(Shelf(tmp_path / str(limit), "model", limit))
+        return learner
+
+    learner, batches = cached(), (mixed_batch(), one_instruction())
+    config = LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "v_proj"], layers_to_transform=[1])
+    peft = get_peft_model(AutoModelForCausalLM.from_pretrained(folders[architecture]), config)
+    peft.load_state_dict(learner.adapter.model.state_dict())
+    found = [(gradient(learner, batch), learner.generate_tokens(batch)) for batch in batches]
+    for batch, (slope, outputs) in zip(batches, found, strict=True):
+        assert_same(slope, reference_gradient(learner, batch))
+        with torch.no_grad():
+            assert outputs == [reference_output(learner, item) for item in batch]
+            ids = torch.tensor([batch[0].prompt])
+            torch.testing.assert_close(learner.logits(batch)[0][0], peft(ids).logits[0, -1], atol=1e-4, rtol=0)
+
+    calls = count_blocks(monkeypatch)
+    assert gradient(cached(), batches[0])[1].equal(found[0][0][1]) and calls == [1]
+    # Neither a full shelf nor a damaged one changes a bit.
+    [file] = (tmp_path / str(10**9)).iterdir()
+    content = file.read_bytes()
+    file.write_bytes(content[:500] + bytes(100) + content[600:-10])
+    for other in (cached(), cached(limit=30_000)):
+        for batch, (slope, outputs) in zip(batches, found, strict=True):
+            assert gradient(other, batch)[1].equal(slope[1]) and other.generate_tokens(batch) == outputs
+    assert 0 < sum(path.stat().st_size for path in (tmp_path / "30000").iterdir()) <= 30_000
+
+
+def test_a_study_computes_its_frozen_layers_once(study, tmp_path, monkeypatch):
+    options = (*LEARNS, "lora.layers=1", "method=gate", "train.epochs=1", "train.limit=24", "eval.limit=6")
+    cold = study.run(*options)
+    final = cold.predictions["after-03/03-mood.jsonl"]
+    assert outputs_in_plain_peft(cold.path / "adapter", "mood", final) == [row["output"] for row in final]
+
+    [file] = (study.output_dir / "default" / ".frozen_layers").iterdir()
+    size, calls = file.stat().st_size, count_blocks(monkeypatch)
+    runner = runner_for(study, *options, "method=mix", "seed=1")
+    while runner.cursor.phase != "score":
+        runner.advance()
+    assert set(calls) == {1} and file.stat().st_size == size
+
+    pieces = run_in_pieces(Study(tmp_path / "other"), monkeypatch, options, pieces=9)
+    assert pieces.essence() == cold.essence()
+
+
+def test_too_many_layers_are_refused(study, capsys):
+    assert "the model's 2 layers" in refusal(capsys, study.arguments("lora.layers=3"))
+
+
+FOUR_BITS = """
+import sys, torch
+from helpers import Study, settings_of
+from models import learner_for
+from test_learner import *
+from pathlib import Path
+import cl_sweep
+from cl_sweep.model.tiny import tiny_folder
+
+folder, study = tiny_folder(settings_of().data.cache), Study(Path(sys.argv[1]))
+learner, batch = learner_for(folder, "model.quantization=nf4", "lora.dropout=0"), mixed_batch()
+assert learner.engine.name == "fast" and learner.engine.decoder.blocks[0].down.layers[0].weight.dtype == torch.uint8
+expected = reference_gradient(learner, batch)
+with torch.no_grad():
+    assert learner.generate_tokens(batch) == [reference_output(learner, item) for item in batch]
+assert_same(gradient(learner, batch), expected)
+assert 1e-3 < abs(expected[0] - gradient(learner_for(folder, "lora.dropout=0"), batch)[0]) < 0.5
+run = study.run("model.quantization=nf4", "method=olora", "train.epochs=1")
+assert run.result["identity"]["model"]["quantization"] == "nf4"
+assert len(cl_sweep.load_model(run.path, device="cpu").generate(["a"], 2)) == 1
+"""
+
+
+def test_a_4_bit_backbone_trains_also_after_an_evaluation(tmp_path):
+    extra = Path(sys.prefix) / "4bit"
+    needs(extra.is_dir(), "bitsandbytes, which `make setup` installs")
+    paths = [extra, Path(__file__).parent, Path(__file__).parent.parent]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-c", FOUR_BITS, str(tmp_path)], env=environment, check=True)
+
+
+def test_without_bitsandbytes_4_bits_are_refused_at_once(study, capsys, monkeypatch):
+    monkeypatch.setattr("cl_sweep.model.files.find_spec", lambda name: None)
+    assert "cl-sweep[4bit]" in refusal(capsys, study.arguments("model.quantization=nf4"))
