@@ -9,8 +9,7 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 from helpers import LEARNS, ROOT, Study, needs, refusal, write
-
-from cl_sweep.cli import main
+from made_up import Tables
 
 HEADER = "stream,method,order,seed,after_task,task,score\n"
 AWKWARD = ["a_b & <c> 50%", "=1+1", "β≤1 $x$", "[x] $y^2$ #1 ~\\z {} |*`", "'=quoted", '_é -- "q"']
@@ -31,17 +30,7 @@ def with_op(method, op, order=1, seed=42):
 
 @pytest.fixture
 def tables(tmp_path, capsys):
-    """Runs the command, and returns its output with runs of spaces folded."""
-
-    def call(*arguments):
-        capsys.readouterr()
-        assert main(["tables", *map(str, arguments), "--out", str(tmp_path / "out")]) == 0
-        return "\n".join(" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
-
-    call.csv = lambda text, *options: call(write(tmp_path / "scores.csv", text), *options)
-    call.out = tmp_path / "out"
-    call.frame = lambda name: pd.read_csv(tmp_path / "out" / f"{name}.csv")
-    return call
+    return Tables(tmp_path, capsys)
 
 
 @pytest.fixture(scope="module")

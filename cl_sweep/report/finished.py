@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from cl_sweep.metrics import backward_transfer, overall_performance
+from cl_sweep.metrics import backward_transfer, forward_transfer, overall_performance
 from cl_sweep.store.folder import RunFolder
 
 Matrix = list[list[float | None]]
@@ -96,13 +96,13 @@ class Run:
         }
 
     def _forward_transfer(self) -> dict[str, float | None]:
-        untrained = self.zero_shot or [None] * len(self.tasks)
+        untrained = [score for score in self.zero_shot or () if score is not None]
+        has_untrained = len(untrained) == len(self.tasks)
         # Each task but the first, just before it is trained.
-        before = [self.scores[at - 1][at] for at in range(1, len(self.stages))]
-        raw, at_the_start = mean_of_all(before), mean_of_all(untrained[1:])
+        raw = mean_of_all([self.scores[at - 1][at] for at in range(1, len(self.stages))])
         return {
-            "untrained": mean_of_all(untrained),
-            "fwt": None if raw is None or at_the_start is None else raw - at_the_start,
+            "untrained": fmean(untrained) if has_untrained else None,
+            "fwt": forward_transfer(self.scores, untrained) if has_untrained and raw is not None else None,
             "fwt_raw": raw,
         }
 

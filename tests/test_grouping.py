@@ -1,0 +1,166 @@
+"""Which runs share a table or a row, and which count once."""
+
+import os
+
+import pandas as pd
+import pytest
+from helpers import refusal, write
+from made_up import Tables
+
+from cl_sweep.report import names
+
+HEADER = "stream,method,order,seed,after_task,task,score\n"
+
+
+@pytest.fixture
+def tables(tmp_path, capsys):
+    return Tables(tmp_path, capsys)
+
+
+def two_tasks(method, seed=1, stream="s", first="a", order=1):
+    cells = ((first, first, 90), ("b", first, 50 + seed), ("b", "b", 70))
+    return "".join(f"{stream},{method},{order},{seed},{stage},{task},{score}\n" for stage, task, score in cells)
+
+
+def test_a_run_that_two_studies_number_differently_counts_once(tables):
+    for orders in (("abc", "cba"), ("cba", "abc")):
+        for order, tasks in enumerate(orders, 1):
+            tables.runs.add("m", 50 if tasks == "abc" else 60, order, tasks=tasks)
+    output = tables.of_runs()
+    assert tables.rows("table1", "stream", "op", "orders", "runs") == [["s", 55, 2, 2]]
+    assert output.count("Duplicate:") == 2 and "one sequence of tasks as orders 1 and 2" in output
+
+
+def test_an_order_is_its_tasks_when_runs_are_paired_and_orders_counted(tables):
+    tables.runs.add_seeds("baseline", (50, 52), order=1, tasks="abc")
+    tables.runs.add("m", 53, order=3, seed=1, tasks="abc")
+    tables.runs.add("m", 55, order=2, seed=2, tasks="abc")
+    tables.runs.add("other", 55, order=1, seed=1, tasks="cba")  # its number is not taken from it
+    tables.of_runs()
+    assert tables.rows("comparisons", "method", "pairs", "difference")[0] == ["m", 2, 3]
+    assert set(map(tuple, tables.rows("table1", "stream", "orders"))) == {("s", 1)}
+
+
+def test_merged_files_that_number_one_order_differently_are_pointed_out(tables, tmp_path):
+    paths = [write(tmp_path / f"{order}.csv", HEADER + two_tasks("m", order=order)) for order in (1, 2)]
+    assert "it counts twice" in tables(*paths, "--merge")
+
+
+def test_methods_tuned_to_their_own_settings_share_a_table(tables):
+    tables.runs.add_seeds("baseline", (50, 51, 52), settings={"method.memory.fraction": 0.02})
+    tables.runs.add_seeds("m", (60, 62, 63), settings={"train.lr": 0.01, "method.memory.fraction": 0.05})
+    tables.runs.add_seeds("plain", (40, 42, 43), settings={"lora.r": 16})
+    output = tables.of_runs()
+    assert output.count("==\n") == 1 and "Stream Method train.lr lora.r memory.fraction OP" in output
+    assert "s m 0.01 8 0.05 61.67" in output and "plain 0.001 16 – 41.67" in output and "s m better +10.67" in output
+    assert tables.rows("table1", "train.lr") == [[0.001], [0.01], [0.001]]
+
+
+def test_a_method_may_be_tuned_for_each_stream(tables):
+    for stream, lr in (("s", 0.01), ("t", 0.1)):
+        tables.runs.add("baseline", 50, stream=stream)
+        tables.runs.add("m", 60, stream=stream, settings={"train.lr": lr})
+    assert "m 0.01 on s, 0.1 on t * 60.00" in tables.of_runs()
+
+
+@pytest.mark.parametrize("key", ["train.limit", "train.a_later_key", "data.holdout", "eval.limit", "model.fingerprint"])
+def test_what_is_not_tunable_keeps_methods_apart(tables, key):
+    tables.runs.add("baseline", 50)
+    tables.runs.add("m", 60, settings={key: 7, "train.lr": 0.01})
+    assert tables.of_runs().count("Table 1") == 2
+
+
+def test_a_sweep_over_the_learning_rate_has_tables_for_each_value(tables):
+    for lr in (0.1, 0.2):
+        tables.runs.add("baseline", 50, settings={"train.lr": lr})
+        tables.runs.add("m", 50 + 10 * lr, settings={"train.lr": lr})
+    assert "fp32 [train.lr=0.2] ==" in tables.of_runs()
+    assert [pd.read_csv(path)["difference"][0] for path in sorted(tables.out.glob("*/comparisons.csv"))] == [1, 2]
+
+
+def test_a_long_sweep_has_one_table_and_each_row_meets_its_own_baseline(tables):
+    for step in range(1, 14):
+        tables.runs.add("baseline", 2 * step, settings={"train.lr": step})
+        tables.runs.add("m", 3 * step, settings={"train.lr": step})
+    assert "OP against baseline with the same training settings" in tables.of_runs()
+    assert dict(tables.rows("comparisons", "method", "difference")) == {f"m [train.lr={n}]": n for n in range(1, 14)}
+    assert set(tables.frame("table1")["runs"]) == {1}
+
+
+def test_a_control_is_not_compared_with_a_reference_that_was_trained_otherwise(tables):
+    tables.runs.add("reference", 50)
+    tables.runs.add("control", 50, settings={"method.match": {"name": "reference"}, "train.lr": 1})
+    assert "Timing or amount" not in tables.of_runs()
+
+
+def test_naming_many_namesakes_takes_work_in_proportion():
+    class Counted(int):
+        comparisons = 0
+
+        def __ne__(self, other):
+            Counted.comparisons += 1
+            return int(self) != other
+
+    found = names.distinct_names([("m", {"same": Counted(1), "own": Counted(at)}) for at in range(300)])
+    assert found[299] == "m [own=299]" and Counted.comparisons < 3 * 300
+
+
+def test_copies_of_a_method_with_two_labels_take_the_newer_one(tables):
+    old, _ = tables.runs.add("m", 50, seed=1, label="Old"), tables.runs.add("m", 52, seed=2, label="New")
+    os.utime(old.result_path, (0, 0))
+    assert "Joined: Old; New are one method" in tables.of_runs()
+    assert tables.rows("table1", "method", "runs") == [["New", 2]]
+
+
+def test_labels_that_differ_only_in_case_can_be_read_back(tables):
+    tables.runs.add("a", 50, label="Mine")
+    tables.runs.add("b", 60, label="mine")
+    tables.of_runs()
+    tables.csv(tables.text("scores.csv"))
+    assert tables.rows("table1", "method", "op") == [["Mine [name=a]", 50], ["mine [name=b]", 60]]
+
+
+@pytest.mark.parametrize("baseline", ["Baseline", "REPLAY  BASELINE"])
+def test_a_baseline_in_a_scores_file_is_found_in_any_case(tables, baseline):
+    text = HEADER + two_tasks(baseline) + two_tasks("Mine") + two_tasks("kl Lambda=2")
+    assert "The λ grid" in tables.csv(text) and len(tables.frame("comparisons")) == 2
+    assert "OP against Mine" in tables.csv(text, "--baseline", "MINE")
+
+
+def test_merged_files_share_their_spellings_and_setting_columns(tables, tmp_path):
+    first = "".join(f"Qwen,dev,{row}" for row in two_tasks("Gate", 1, "Long_Seq").splitlines(keepends=True))
+    second = "".join(f"DEV,qwen,{row}" for row in two_tasks("gate", 2, "long_seq", "A").splitlines(keepends=True))
+    paths = (
+        write(tmp_path / "1.csv", f"model,split,{HEADER}{first}"),
+        write(tmp_path / "2.csv", f"split,model,{HEADER}{second}"),
+    )
+    assert "published: drift-clock study" in tables(*paths, "--merge", "--published")
+    assert tables.rows("table1", "stream", "method", "runs")[0] == ["Long_Seq", "Gate", 2]
+
+
+def test_a_name_is_not_respelled_after_one_of_another_kind(tables):
+    tables.csv(
+        HEADER + two_tasks("first", first="news") + two_tasks("NEWS", first="news") + two_tasks("S", first="news")
+    )
+    assert set(tables.frame("table1")["method"]) == {"first", "NEWS", "S"}
+
+
+def test_every_warning_is_shown_once_with_the_number_of_its_runs(tables):
+    tables.runs.add_seeds("m", (50, 51), warnings=["Labels leak.", "Inputs were cut."])
+    tables.runs.add("m", 50, seed=1, warnings=["Labels leak.", "Inputs were cut."])  # a copy
+    lonely = tables.runs.add("other", 50, warnings=["It never replayed.", "Labels leak."])
+    warnings = [line for line in tables.of_runs().splitlines() if line.startswith("Warning")]
+    assert warnings == [
+        "Warning from 3 runs: Labels leak.",
+        "Warning from 2 runs of 3 (m): Inputs were cut.",
+        f"Warning from 1 run of 3 ({lonely.path.name}): It never replayed.",
+    ]
+    assert set(warnings) <= set(tables.text("problems.txt").splitlines())
+
+
+@pytest.mark.parametrize("has_outputs", [False, True])
+def test_with_no_runs_yet_the_stored_studies_are_pointed_to(tmp_path, monkeypatch, capsys, has_outputs):
+    monkeypatch.chdir(tmp_path)
+    if has_outputs:
+        (tmp_path / "outputs").mkdir()
+    assert "analysis/results" in refusal(capsys, ["tables"])
