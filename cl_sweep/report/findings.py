@@ -52,13 +52,15 @@ def _leader(section: Section, block: Block) -> Iterator[str]:
     )
     ties = [row for row, mark in marks.items() if mark == "tie"]
     if len(best) == len(ranked):
-        yield lead
+        others = ""
     elif not ties:
-        yield f"{lead} The runs show every other one to be lower."
+        others = " The runs show every other one to be lower."
     elif len(best) + len(ties) == len(ranked):
-        yield f"{lead} The runs do not show any other one to be lower."
+        others = " The runs do not show any other one to be lower."
     else:
-        yield f"{lead} The runs show the others to be lower, except {_names(ties)}."
+        others = f" The runs show the others to be lower, except {_names(ties)}."
+    references = [f"{_name(row.label)} ({reason})" for row in block.rows if (reason := advantage(row))]
+    yield lead + others + (f" Not ranked: {listed(references, most=NAMED)}." if references else "")
 
 
 def _verdicts(comparisons: Sequence[Comparison]) -> Iterator[str]:
@@ -119,7 +121,10 @@ def _doubts(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Iterator[
     if unequal := [each.row for each in comparisons if each.p_holm < LEVEL and each.has_unequal_replay]:
         yield f"The amount of replay differs too for {_names(unequal)}, and may explain the difference."
     if tasks := never_learned(rows):
-        yield f"Some runs never learned {listed(tasks, most=NAMED)}, which makes their BWT look better than it is."
+        yield (
+            f"Some runs were at chance level or near 0 on {listed(tasks, most=NAMED)} even just after training, "
+            "which makes their BWT look better than it is."
+        )
 
 
 def _name(label: str) -> str:

@@ -34,6 +34,7 @@ def as_html(sections: Sequence[Section], pictures: Sequence[Sequence[Picture]], 
     return templates.get_template("report.html").render(
         chapters=chapters,
         warnings=[line for line in problems if line.startswith(RUN_WARNING)],
+        left_out=sum(line.startswith("Left out") for line in problems),
         problems=[line for line in problems if not line.startswith(RUN_WARNING)],
     )
 

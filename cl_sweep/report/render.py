@@ -141,14 +141,9 @@ def beyond_pdflatex(tables: list[Table]) -> str:
 
 
 def as_csv(values: pd.DataFrame) -> str:
-    def guarded(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
-
-    texts = values.select_dtypes(exclude="number")
-    replacements = {name: {cell: guarded(cell) for cell in texts[name].unique()} for name in texts.columns}
-    return values.assign(**{name: texts[name].map(cells) for name, cells in replacements.items()}).to_csv(
-        index=False, lineterminator="\n"
-    )
+    texts = {cell for _, column in values.select_dtypes(exclude="number").items() for cell in column.unique()}
+    guarded = {text: f"'{text}" for text in texts if isinstance(text, str) and FORMULA.match(text)}
+    return (values.replace(guarded) if guarded else values).to_csv(index=False, lineterminator="\n")
 
 
 def unguarded(cell: str) -> str:

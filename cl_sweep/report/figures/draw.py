@@ -45,7 +45,7 @@ def draw_figures(sections: Sequence[Section]) -> list[list[Picture]]:
 def _pictures(section: Section, looks: dict[str, Look]) -> Iterator[Picture]:
     for number, (stream, rows) in enumerate(bunch(section.group.rows, lambda row: row.stream).items(), 1):
         for name, title, caption, figure in stream_figures(section, rows, looks):
-            yield Picture(f"{number}-{slug(stream)}-{name}", stream, name, title, caption, *_saved(figure))
+            yield Picture(f"{number}-{slug(stream)}-{name}", stream, name, title, caption, *saved(figure))
 
 
 def stream_figures(section: Section, rows: Sequence[Row], looks: dict[str, Look]) -> Iterator[Drawn]:
@@ -58,7 +58,7 @@ def stream_figures(section: Section, rows: Sequence[Row], looks: dict[str, Look]
     yield from methods.cost(rows, looks)
 
 
-def _saved(figure: Figure) -> tuple[float, bytes, bytes]:
+def saved(figure: Figure) -> tuple[float, bytes, bytes]:
     """Its width, and its two files. They are cut to all that is drawn, so that no name or legend is clipped."""
     figure.set_dpi(DPI)
     renderer = FigureCanvasAgg(figure).get_renderer()

@@ -32,8 +32,9 @@ def differences(comparisons: Sequence[Comparison], looks: Looks) -> Iterator[Dra
         return
     question = paired[0].question
     shown = sorted(paired, key=lambda comparison: -comparison.test.mean)[:MAX_LINES]
-    figure, [panel] = _dot_chart([f"{each.row.label} (n\u00a0=\u00a0{each.test.pairs})" for each in shown], 1, 3.2)
-    for at, comparison in enumerate(shown):
+    labels = [f"{each.row.label} (n={each.test.pairs})" for each in shown]
+    figure, [panel], places = _dot_chart(labels, 1, 3.2)
+    for at, comparison in zip(places, shown, strict=True):
         test, look = comparison.test, looks[comparison.row.label]
         panel.plot([test.low, test.high], [at, at], color=look.color, lw=1.8)
         face = look.color if comparison.p_holm < LEVEL else "white"
@@ -61,14 +62,14 @@ def scores_by_method(blocks: Sequence[Block], looks: Looks) -> Iterator[Drawn]:
         return
     shown = rows[:MAX_LINES]
     measures = [key for key in ("op", "bwt", "fwt") if not all(math.isnan(row.mean(key)) for row in shown)]
-    figure, axes = _dot_chart([row.name for row in shown], len(measures), 2.5)
+    figure, axes, places = _dot_chart([row.name for row in shown], len(measures), 2.5)
     for measure, panel in zip(measures, axes, strict=True):
-        for at, row in enumerate(shown):
+        for at, row in zip(places, shown, strict=True):
             look, runs = looks[row.label], np.array([value_of(run, measure) for run in row.runs], dtype=float)
-            panel.plot(runs, [at + 0.25] * len(runs), "|", color="0.45", ms=4)
+            panel.plot(runs, [at + 0.085] * len(runs), "|", color="0.45", ms=4)
             panel.errorbar(row.mean(measure), at, xerr=row.spread(measure), lw=1.5, **vars(look))
         for start in headings_of(blocks).keys() & range(1, len(shown)):
-            panel.axhline(start - 0.5, color="0.3", lw=0.8)
+            panel.axhline(places[start - 1 : start + 1].mean(), color="0.3", lw=0.8)
         panel.set_xlabel(measure.upper())
     keys = {
         "mean ± standard deviation": Line2D([], [], color="0.3", marker="o"),
@@ -80,20 +81,21 @@ def scores_by_method(blocks: Sequence[Block], looks: Looks) -> Iterator[Drawn]:
     yield Drawn("methods", "The methods side by side", caption, figure)
 
 
-def _dot_chart(labels: Sequence[str], columns: int, width: float) -> tuple[Figure, list[Axes]]:
-    """Panels with a line for each label, from the top down."""
+def _dot_chart(labels: Sequence[str], columns: int, width: float) -> tuple[Figure, list[Axes], np.ndarray]:
+    """Panels with a line for each label, and the place of each line in inches from the top."""
     wrapped = [wrap(label, LABEL_WIDTH) for label in labels]
-    line_height = 0.1 + 0.14 * max(label.count("\n") + 1 for label in wrapped)
+    heights = np.array([0.11 + 0.14 * len(label.splitlines()) for label in wrapped])
+    places = heights.cumsum() - heights / 2
     for_labels = max(len(line) for label in wrapped for line in label.splitlines()) / CHARACTERS_AN_INCH
-    figure = Figure((for_labels + width * columns, 0.8 + line_height * len(labels)))
+    figure = Figure((for_labels + width * columns, 0.7 + heights.sum()))
     axes = list(figure.subplots(1, columns, sharey=True, squeeze=False).flat)
-    axes[0].set_yticks(range(len(labels)), wrapped)
+    axes[0].set_yticks(places, wrapped)
     for panel in axes:
-        panel.set_ylim(len(labels) - 0.4, -0.6)
+        panel.set_ylim(heights.sum() + 0.05, -0.05)
         panel.tick_params(axis="y", length=0)
         panel.grid(axis="y", color="0.93")
         panel.set_axisbelow(True)
-    return figure, axes
+    return figure, axes, places
 
 
 def _cut_off(lines: int, which: str) -> str:

@@ -2,7 +2,9 @@
 
 import math
 import textwrap
+from bisect import bisect
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +14,6 @@ from matplotlib.figure import Figure
 
 MAX_NAMED_TASKS = 20
 CHARACTERS_AN_INCH = 13
-SLANTED: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
 
 
 class Drawn(NamedTuple):
@@ -41,8 +42,8 @@ def panels(
 def legend_below(figure: Figure, handles: dict[str, Any]) -> None:
     """Outside the figure, which is saved with room for it, so that it takes nothing from the panels."""
     labels = [wrap(label, 38) for label in handles]
-    longest = max(len(line) for label in labels for line in label.splitlines())
-    columns = max(1, round(CHARACTERS_AN_INCH * figure.get_figwidth() / (longest + 6)))
+    widths = sorted((max(map(len, label.splitlines())) + 6 for label in labels), reverse=True)
+    columns = max(1, bisect(list(accumulate(widths)), 1.1 * CHARACTERS_AN_INCH * figure.get_figwidth()))
     figure.legend(list(handles.values()), labels, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=columns)
 
 
@@ -68,12 +69,15 @@ def name_ticks(axes: Sequence[Axes], side: Literal["x", "y"], names: Sequence[Se
         if is_repeated:
             axis.set_ticks([])
         elif len(own) <= MAX_NAMED_TASKS + 1:
-            axis.set_ticks(range(len(own)), list(map(shortened, own)), **(SLANTED if side == "x" else {}))
+            slant = {"rotation": 45 if len(own) < 10 else 70, "ha": "right", "rotation_mode": "anchor"}
+            axis.set_ticks(range(len(own)), list(map(shortened, own)), **(slant if side == "x" else {}))
 
 
-def curve(panel: Axes, x: Any, mean: np.ndarray, spread: np.ndarray, color: Any, marker: str = "o") -> Any:
+def curve(
+    panel: Axes, x: Any, mean: np.ndarray, spread: np.ndarray, color: Any, marker: str = "o", size: float = 5
+) -> Any:
     """A line with its band. Both break at a NaN, and a point that stands alone gets a bar for its band."""
-    [line] = panel.plot(x, mean, color=color, marker=marker, ms=4, lw=1.3)
+    [line] = panel.plot(x, mean, color=color, marker=marker, ms=size, lw=1.3)
     known = np.pad(~np.isnan(mean), 1)
     alone = known[1:-1] & ~known[:-2] & ~known[2:] & ~np.isnan(spread)
     if not np.isnan(spread).all():

@@ -16,6 +16,8 @@ from cl_sweep.report.figures.selection import Selection, on_one_order
 from cl_sweep.report.rows import Row
 from cl_sweep.report.scores_csv import UNTRAINED
 
+MAX_WRITTEN_SCORES = 3000  # in one figure; more take long to draw, and nobody reads them
+
 
 def task_figures(rows: Sequence[Row]) -> Iterator[Drawn]:
     selection = on_one_order(rows)
@@ -60,13 +62,14 @@ def _columns(rows: Sequence[Row]) -> int:
 
 
 def _matrices(rows: Sequence[Row]) -> Figure:
+    rows = sorted(rows, key=lambda row: not row.first.is_sequential)  # panels with the same stages share their names
     tasks = rows[0].first.tasks
     side = 1.3 + 0.17 * min(len(tasks), MAX_NAMED_TASKS)
     figure, axes = panels([row.label for row in rows], _columns(rows), side, side)
     for row, panel in zip(rows, axes, strict=True):
         scores, _ = _scores(row)
         image = panel.imshow(scores, vmin=0, vmax=100, cmap="viridis")
-        if len(tasks) <= MAX_NAMED_TASKS:
+        if len(tasks) <= MAX_NAMED_TASKS and len(rows) * len(tasks) ** 2 <= MAX_WRITTEN_SCORES:
             _write_scores(panel, scores)
     name_ticks(axes, "x", [tasks] * len(rows))
     name_ticks(axes, "y", list(map(_stages, rows)))
@@ -87,13 +90,14 @@ def _forgetting(rows: Sequence[Row]) -> Figure:
     tasks = rows[0].first.tasks
     width = 2 + 0.09 * min(len(tasks), MAX_NAMED_TASKS)
     figure, axes = panels([row.label for row in rows], _columns(rows), width, 1.8, sharey=True)
+    dots = 4 if len(tasks) < 10 else 2.5
     colours, lines, keys = _task_colours(len(tasks)), {}, {}
     for row, panel in zip(rows, axes, strict=True):
         stages, (scores, spread) = _stages(row), _scores(row)
         x = np.arange(len(stages))
         for at, task in enumerate(tasks):
             learned = stages.index(task)
-            lines[task] = curve(panel, x[learned:], scores[learned:, at], spread[learned:, at], colours[at])
+            lines[task] = curve(panel, x[learned:], scores[learned:, at], spread[learned:, at], colours[at], size=dots)
             if not np.isnan(scores[:learned, at]).all():
                 panel.plot(x[: learned + 1], scores[: learned + 1, at], ".:", color=colours[at], ms=3, lw=1)
                 keys["before it is trained"] = Line2D([], [], color="0.3", ls=":", marker=".", ms=3)
