@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from helpers import LEARNS, Study, refusal, settings_of, write
+from made_up import MadeUp
 
 from cl_sweep.cli import main
 from cl_sweep.model.tiny import tiny_folder
@@ -68,3 +69,33 @@ def test_a_path_in_a_plugins_settings_is_pointed_out(private, tmp_path, capsys):
     write(tmp_path / "runs" / "one" / "result.json", json.dumps(result))
     assert main(["export", str(tmp_path / "runs"), str(tmp_path / "public")]) == 0
     assert "the copies hold /home/me/steps.json" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("warning", "exported"),
+    [
+        ("a does not read the columns my secret, secret2. Name them.", "a does not read the columns {}. Name them."),
+        (
+            "It has 2 files that no task reads: my secret/a.csv, secret. Move them.",
+            "It has 2 files that no task reads: {}. Move them.",
+        ),
+        ("a has another 'secret key' in my secret.json than in its first", "a has another {} in {} than in its first"),
+        ("a's row \"the secret's text\" is odd.", "a's row {} is odd."),
+        ("Could not open /home/me/secret data/table. It goes on.", "Could not open {}. It goes on."),
+        ("Ignored ~/secret and C:\\secret", "Ignored {}"),
+        ("Ignored secret/rows, and secret.tsv.", "Ignored {}, and {}."),
+        ("Ask the secret question. is long, and secret label is rare.", "{} is long, and {} is rare."),
+        ("a has no label in 2 of its 100 rows. Set clock.speed=0.5, or train for longer.", None),
+    ],
+)
+def test_warnings_are_exported_without_text_or_paths(tmp_path, warning, exported):
+    facts = {"metric": "exact_match", "instruction": "Ask the secret question.", "labels": ["secret label", "no"]}
+    data = {"a": facts | {"majority": 50, "scored": 100}}
+    settings = {"data.template": "A secret template: {input}"}
+    run = MadeUp(tmp_path / "runs").add("m", 50, tasks="a", warnings=[warning], data=data, settings=settings)
+    write(run.trace_path, json.dumps({"event": "warning", "task": "a", "message": warning}) + "\n")
+    for _ in range(2):
+        assert main(["export", str(tmp_path / "runs"), str(tmp_path / "public")]) == 0
+    result, trace = (json.loads(content) for _, content in sorted(files(tmp_path / "public").items()))
+    assert result["warnings"] == [trace["message"]] == [(exported or warning).replace("{}", "(withheld)")]
+    assert "secret" not in json.dumps(result)

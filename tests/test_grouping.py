@@ -56,6 +56,13 @@ def test_methods_tuned_to_their_own_settings_share_a_table(tables):
     assert tables.rows("table1", "train.lr") == [[0.001], [0.01], [0.001]]
 
 
+def test_a_key_that_an_identity_leaves_out_at_its_default_has_its_column_too(tables):
+    tables.runs.add("baseline", 50)
+    tables.runs.add("m", 60, settings={"lora.layers": 6, "train.epochs": {"b": 1, "a": 5}})
+    output = tables.of_runs()
+    assert "s baseline 2 null 50.00" in output and 's m {"a": 5, "b": 1} 6 60.00' in output
+
+
 def test_a_method_may_be_tuned_for_each_stream(tables):
     for stream, lr in (("s", 0.01), ("t", 0.1)):
         tables.runs.add("baseline", 50, stream=stream)
@@ -63,7 +70,9 @@ def test_a_method_may_be_tuned_for_each_stream(tables):
     assert "m 0.01 on s, 0.1 on t * 60.00" in tables.of_runs()
 
 
-@pytest.mark.parametrize("key", ["train.limit", "train.a_later_key", "data.holdout", "eval.limit", "model.fingerprint"])
+@pytest.mark.parametrize(
+    "key", ["train.limit", "train.a_later_key", "data.holdout", "eval.limit", "model.quantization"]
+)
 def test_what_is_not_tunable_keeps_methods_apart(tables, key):
     tables.runs.add("baseline", 50)
     tables.runs.add("m", 60, settings={key: 7, "train.lr": 0.01})

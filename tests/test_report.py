@@ -60,7 +60,7 @@ def test_the_findings_follow_from_the_runs(runs):
         "Worse than baseline in OP: “bad, really”, -8.50 (95% interval -10.55 to -6.45).",
         "Equivalent to baseline, within ±1: same.",
         "The runs cannot tell whether lonely and noisy differ from baseline.",
-        "With 80% power, they could have shown a difference of 6.8 points. "
+        "With 80% power, they could have shown a difference of 6.9 points. "
         "To show the margin of 1 would take about 44 more pairs of runs.",
         "1 comparison has no test, which needs at least 3 pairs of runs whose differences vary.",
         "The amount of replay differs too for “bad, really”, and may explain the difference.",

@@ -10,9 +10,9 @@ from cl_sweep.console import counted
 from cl_sweep.errors import UserError
 from cl_sweep.files import user_path, write_atomically, write_json
 from cl_sweep.report.folders import read_folders
+from cl_sweep.report.withholding import public_result, public_trace
 from cl_sweep.store.folder import RunFolder, find_runs
 
-WITHHELD = "(withheld)"
 RENAMED = {"tags": None, "label": None}  # what a later command may change
 LOCAL_PATH = re.compile(r'"(~?/[^"]+)"')
 
@@ -35,12 +35,12 @@ def main(arguments: list[str]) -> int:
     if not runs:
         raise UserError(f"There is no finished run in {options.source}. Name a folder of runs.")
     copies = {run.folder: _place_of(run.folder, source, target) for run in runs if run.folder}
-    results = {original: _publishable(original.read_result()) for original in copies}
+    results = {original: public_result(original.read_result()) for original in copies}
     for original, copy in copies.items():
         _check_free(copy, results[original])
     for original, copy in copies.items():
         if original.trace_path.is_file() and not options.no_traces:
-            write_atomically(copy.trace_path, original.trace_path.read_bytes())
+            write_atomically(copy.trace_path, public_trace(original.trace_path.read_bytes(), original.read_result()))
         write_json(copy.result_path, results[original])
     # Tables tell methods apart by their settings, so these have to stay.
     for path in dict.fromkeys(LOCAL_PATH.findall(json.dumps(list(results.values())))):
@@ -53,18 +53,12 @@ def _place_of(folder: RunFolder, source: Path, target: Path) -> RunFolder:
     return RunFolder(target / (source.name if folder.path == source else folder.path.relative_to(source)))
 
 
-def _publishable(result: dict[str, Any]) -> dict[str, Any]:
-    for task in result["data"].values():
-        # Notes quote labels and name files. The tables need only the number of labels.
-        task.update(instruction=WITHHELD, labels=[WITHHELD] * len(task["labels"]), notes=[])
-    provenance = result["provenance"]
-    if not provenance["model_revision"]:  # so it is no hub name
-        provenance["model_path"] = result["model"]
-    return result
-
-
 def _check_free(copy: RunFolder, result: dict[str, Any]) -> None:
     if copy.config_path.exists():
         raise UserError(f"{copy.path} is a run's own folder, and would be overwritten. Choose another target.")
-    if copy.is_finished and copy.read_result() | RENAMED != result | RENAMED:
+    if not copy.is_finished:
+        return
+    readable, _ = read_folders([copy], rescore=False, metric=None)
+    # An earlier release withheld less.
+    if not readable or public_result(copy.read_result()) | RENAMED != result | RENAMED:
         raise UserError(f"{copy.path} holds another result of that run. Delete it, or choose another target.")

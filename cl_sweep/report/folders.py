@@ -14,7 +14,9 @@ from cl_sweep.errors import UserError, first_line
 from cl_sweep.metrics import SCORERS
 from cl_sweep.report.collect import listed
 from cl_sweep.report.finished import Run, chance_level
+from cl_sweep.report.withholding import without_template_text
 from cl_sweep.store.folder import RunFolder
+from cl_sweep.store.identity import LATER_KEYS
 from cl_sweep.sweep.status import statuses
 
 Scores = list[Annotated[float, Field(ge=0, le=100 + 1e-9)] | None]
@@ -108,9 +110,7 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
     if any(len(scores) != len(stored.stages) + 1 for scores in stored.held_out_scores.values()):
         raise ValueError("its held_out_scores do not have a score for the start and for each stage")
     identity, precision = stored.identity, stored.provenance["precision"]
-    setting = {key: value for key, value in identity.items() if key not in NO_PART_OF_THE_SETTING}
-    setting["model"] = setting["model"] | {"precision": precision}
-    setting["eval"] = {key: value for key, value in setting["eval"].items() if key != "matrix"}
+    quantization = identity["model"].get("quantization")
     return Run(
         source=str(folder.path),
         stream=stored.stream,
@@ -121,8 +121,9 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
         tasks=stored.tasks,
         stages=stored.stages,
         scores=stored.scores,
-        setting=setting,
-        setting_name=f"{stored.model}, recipe {stored.recipe}, {_scored_on(identity)}, {precision}",
+        setting=_setting(identity, precision),
+        setting_name=f"{stored.model}, recipe {stored.recipe}, {_scored_on(identity)}, {precision}"
+        + (f", {quantization}" if quantization else ""),
         method_settings=dict(identity["method"]),
         checksums={task["name"]: task["checksums"] for task in identity["tasks"]},
         chance={
@@ -146,6 +147,18 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
         held_out_checksums={task["name"]: task["checksums"] for task in identity.get("held_out", ())},
         warnings=stored.warnings,
     )
+
+
+def _setting(identity: dict[str, Any], precision: str) -> dict[str, Any]:
+    setting = {key: value for key, value in identity.items() if key not in NO_PART_OF_THE_SETTING}
+    for (section, key), default in LATER_KEYS.items():  # an identity leaves these out at their defaults
+        if section in setting:
+            setting[section] = setting[section] | {key: setting[section].get(key, default)}
+    return setting | {
+        "model": setting["model"] | {"precision": precision},
+        "data": without_template_text(setting["data"]),
+        "eval": {key: value for key, value in setting["eval"].items() if key != "matrix"},
+    }
 
 
 def _costs(stored: StoredResult) -> dict[str, float]:

@@ -37,7 +37,7 @@ def distinct_names(named: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
 def short_value(value: Any) -> str:
     if isinstance(value, str):
         return re.sub(r"^([0-9a-f]{8})(?:[0-9a-f]{32}|[0-9a-f]{56})$", r"\1", value)  # a checksum
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
 def _short_key(path: tuple[str, ...]) -> str:

@@ -11,7 +11,7 @@ from cl_sweep.report.collect import bunch
 from cl_sweep.report.finished import Run
 
 # A key that is not listed here, such as train.limit, keeps runs in separate tables.
-TUNABLE_IN_TRAIN = ("lr", "epochs", "batch_size", "warmup_steps", "weight_decay", "clip")
+TUNABLE_IN_TRAIN = ("lr", "epochs", "batch_size", "warmup_steps", "weight_decay", "clip", "lr_schedule", "beta2")
 # These are part of a method's own settings, so they never separate tables; they only get a column.
 TUNABLE_IN_METHOD = (("memory", "fraction"), ("replay", "epochs"), ("replay", "lr_scale"))
 # A sweep gets a set of tables for each setting, until there would be too many to read.
