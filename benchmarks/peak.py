@@ -10,7 +10,7 @@ from cl_sweep.model.device import choose_device, choose_precision
 from cl_sweep.model.kernels import has_onednn, onednn_linear
 from cl_sweep.model.loading import DTYPES, load_config
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.workload import matmul_flops
+from cl_sweep.train.timing import matmul_flops
 
 
 def matmul_peak(run: PlannedRun) -> float:

@@ -15,6 +15,8 @@ from cl_sweep.store import identity
 from cl_sweep.sweep.compose import Composer
 from cl_sweep.sweep.grid import expand
 
+LISTED = ("dry_run=true", "launcher.estimate=false")
+
 
 def test_the_defaults_are_the_papers():
     settings = expand(Composer(), [], multirun=False).points[0].settings
@@ -72,10 +74,7 @@ def test_values_work_as_typed(arguments, labels):
     ],
 )
 def test_experiments(experiment, count, capsys, tmp_path):
-    assert (
-        main([f"experiment={experiment}", "model=tiny", "launcher=local", "dry_run=true", f"output_dir={tmp_path}"])
-        == 0
-    )
+    assert main([f"experiment={experiment}", "model=tiny", "launcher=local", *LISTED, f"output_dir={tmp_path}"]) == 0
     assert f"{count} runs would start" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
 
@@ -94,7 +93,7 @@ def test_a_typed_sweep_is_the_one_that_runs(experiment):
 
 
 def test_settings_that_a_method_ignores_make_one_run_and_the_user_is_told(study, capsys):
-    assert study.main("-m", "method=baseline", "lambda=2,4", "cue=kl,perf", "dry_run=true") == 0
+    assert study.main("-m", "method=baseline", "lambda=2,4", "cue=kl,perf", *LISTED) == 0
     assert "The 4 combinations are 1 distinct run" in capsys.readouterr().out
 
 
@@ -315,4 +314,5 @@ def test_help_validation_status_and_tables_import_no_torch(study):
         "exit 0",
     ]
     assert any("baseline, derpp, end, ewc" in line for line in lines)
+    assert sum(line.startswith("In all: ") and "of memory" in line for line in lines) == 2
     assert lines[-1] == "False"

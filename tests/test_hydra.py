@@ -53,7 +53,9 @@ def test_a_users_own_group_sets_keys_or_is_referred_to(tmp_path, capsys):
     swept = grid("+optim=fast,slow", config_dirs=[tmp_path], multirun=True)
     assert [settings.train.lr for settings in swept] == [0.5, 0.25]
     assert hash_of("+optim=sgd", "train.lr=${optim.lr}", config_dirs=[tmp_path]) == hash_of("train.lr=0.125")
-    assert "'optim' changes nothing" in shown(capsys, "-cd", tmp_path, *QUICK, "+optim=sgd", "dry_run=true")
+    assert "'optim' changes nothing" in shown(
+        capsys, "-cd", tmp_path, *QUICK, "+optim=sgd", "dry_run=true", "launcher.estimate=false"
+    )
     assert "Did you mean 'fast'" in refusal(capsys, ["-cd", tmp_path, "+optim=fsat"])
     assert "+optim=fast" in refusal(capsys, ["-cd", tmp_path, "optim=fast"])
 
@@ -78,8 +80,8 @@ def test_a_primary_config_of_ones_own(tmp_path, capsys):
 def test_a_runs_config_is_a_primary_config_that_gives_the_same_run(study, capsys, settings):
     [run] = plan(f"output_dir={study.output_dir}", *settings.split())
     run.write_config()
-    assert run.name in shown(capsys, "--config-path", run.folder.path, "dry_run=true")
-    assert "seed7" in shown(capsys, "-cp", run.folder.path, "seed=7", "dry_run=true")
+    assert run.name in shown(capsys, "--config-path", run.folder.path, "dry_run=true", "launcher.estimate=false")
+    assert "seed7" in shown(capsys, "-cp", run.folder.path, "seed=7", "dry_run=true", "launcher.estimate=false")
     for without_effect in (
         "lambda=4",
         "+cue=perf",

@@ -274,13 +274,6 @@ def test_progress_is_plain_lines_in_a_log(study, capsys):
     assert not {"\r", "\x1b"} & set(output) and "hours" not in output
 
 
-def test_a_long_cpu_run_says_so_at_its_start(study, capsys, monkeypatch):
-    monkeypatch.setattr("cl_sweep.train.workload.matmul_flops", lambda *_: 1e5)
-    study.run()
-    output = capsys.readouterr().out
-    assert output.index("will take hours") < output.index("recipe=small") < output.index("step 1/8")
-
-
 def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys):
     plugin = shutil.copytree(ROOT / "docs" / "examples" / "plugin", tmp_path / "plugin")
     runs = study.sweep("--config-dir", plugin, "method=fixed,falling", "cue=loss")

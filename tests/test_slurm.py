@@ -253,6 +253,7 @@ def test_doctor_on_a_compute_node(cluster, study):
     for topic in ("sbatch", "node", "fast path", "speed", "time limit", "requeueing"):
         assert f"  ok      {topic}: " in done.stdout
     wait_for(lambda: not cluster.call("squeue", "-h").stdout)
+    assert "Timed by `doctor`" in cluster.cl_sweep(*study.arguments("-m", *ON_SLURM, "dry_run=true")).stdout
 
     # Stand-in GPUs are GPUs that torch cannot use.
     done = doctor("launcher.gpus=1", "compute.device=auto", "launcher.sbatch.no-requeue=true")
@@ -296,6 +297,7 @@ def test_the_ready_scripts_and_the_example_profile(real_data, tmp_path):
         "model=tiny",
         "eval.split=dev",
         "dry_run=true",
+        "launcher.estimate=false",
         "launcher.array_limit=100",
     ]
     output = subprocess.run(

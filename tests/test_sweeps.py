@@ -40,7 +40,10 @@ def test_the_summary_and_status_tell_the_runs_of_a_grid_apart(study, capsys):
 def test_a_new_label_reaches_finished_runs(study, capsys):
     run = study.run("method=baseline")
     before = run.result
-    assert study.main("method=baseline", "method.label=Mine", "dry_run=true") == 0 and run.result == before
+    assert (
+        study.main("method=baseline", "method.label=Mine", "dry_run=true", "launcher.estimate=false") == 0
+        and run.result == before
+    )
     assert study.sweep("method=baseline", "method.label=Mine") == []
     assert run.result == before | {"label": "Mine"}
     assert "is now 'Mine', and was 'Replay baseline'" in capsys.readouterr().out

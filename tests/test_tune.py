@@ -133,6 +133,12 @@ def test_candidates_with_their_trials_and_final_runs(grid, options, expected):
     assert found == expected
 
 
+def test_a_dry_run_counts_the_grid_and_the_final_runs(study, capsys):
+    settings = ("method=none,olora", "seed=1,2", "dry_run=true", "launcher.estimate=false")
+    assert main(["tune", *study.arguments(*settings)]) == 0
+    assert f"{4 + 12 + 2 * 2} runs would start" in capsys.readouterr().out and not study.output_dir.exists()
+
+
 def test_held_out_probes_leave_every_method_the_same_examples():
     contests = contests_of("method=none,forecast", "train.lr=1,2", "data.holdout=8", "eval.limit=null", holdout=20)
     for candidate in (contest.candidates[0] for contest in contests):

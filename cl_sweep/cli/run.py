@@ -15,7 +15,7 @@ Takes a LoRA adapter through a stream of tasks with a continual-learning method.
   python -m cl_sweep stream=long_seq method=olora         one run
   python -m cl_sweep method=olora schedule=gate           any method, with replay passes timed by any schedule
   python -m cl_sweep --multirun cue=kl,perf lambda=2,4    a sweep; on SLURM if a cluster answers
-  python -m cl_sweep experiment=table1 dry_run=true       list a sweep's runs, and start none
+  python -m cl_sweep experiment=table1 dry_run=true       what a sweep would take; starts nothing
 
 commands (each has its own --help):
   tune      choose each method's settings on held-out rows, and run the winners

@@ -31,6 +31,7 @@ Gpus = Annotated[int | str, BeforeValidator(_gpus)]
 class LauncherSettings:
     kind: Literal["auto", "local", "slurm"]
     wait: bool
+    estimate: bool = True
     devices: Annotated[Names, Field(min_length=1)] | None
     workers: Count = 1
     runs_per_gpu: Count = 1

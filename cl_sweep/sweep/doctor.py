@@ -11,19 +11,21 @@ from pathlib import Path
 from cl_sweep.config.run import RunSettings
 from cl_sweep.console import counted
 from cl_sweep.data.streams import Sources
-from cl_sweep.errors import UserError
+from cl_sweep.errors import UserError, explain
 from cl_sweep.files import write_atomically
 from cl_sweep.findings import Finding, tried
 from cl_sweep.model.fingerprint import fingerprint
 from cl_sweep.store.locks import exclusive
 from cl_sweep.store.planned import PlannedRun
+from cl_sweep.store.timings import timing_key, write_timing
 from cl_sweep.sweep.plan import with_distinct_data
 
 LITTLE_SPACE_BYTES = 1e9
 STAGE = "Fetch it with `stage` and the same settings, into a cache that the compute nodes can see."
 
 
-def examine(runs: Sequence[PlannedRun]) -> Generator[Finding, None, None]:
+def examine(runs: Sequence[PlannedRun], place: str | None = None) -> Generator[Finding, None, None]:
+    """With a `place`, it keeps its timings under that name, for dry runs."""
     for folder in dict.fromkeys(run.settings.output_dir for run in runs):
         yield tried("output folder", partial(_try_folder, folder))
     for settings in {run.settings.wandb: run.settings for run in runs}.values():
@@ -33,20 +35,18 @@ def examine(runs: Sequence[PlannedRun]) -> Generator[Finding, None, None]:
     for alike in _by_model(runs):
         model = tried("model", partial(_try_model, alike[0]))
         yield model
-        yield from _on_the_device(alike, is_ready=not (data.failed or model.failed))
+        yield from _on_the_device(alike, place, is_ready=not (data.failed or model.failed))
         gc.collect()
 
 
 def _by_model(runs: Sequence[PlannedRun]) -> list[list[PlannedRun]]:
     groups = defaultdict(list)
     for run in runs:
-        settings = run.settings
-        sizes = (settings.train.batch_size, settings.data.max_input_tokens, settings.eval.max_new_tokens)
-        groups[settings.model, settings.lora, settings.compute, sizes].append(run)
+        groups[timing_key(run)].append(run)
     return list(groups.values())
 
 
-def _on_the_device(runs: Sequence[PlannedRun], is_ready: bool) -> Iterator[Finding]:
+def _on_the_device(runs: Sequence[PlannedRun], place: str | None, is_ready: bool) -> Iterator[Finding]:
     def try_device() -> str | Finding:
         from cl_sweep.train import trial  # the first import of torch, which can itself fail
 
@@ -57,7 +57,13 @@ def _on_the_device(runs: Sequence[PlannedRun], is_ready: bool) -> Iterator[Findi
     if is_ready and not device.failed:
         from cl_sweep.train.trial import Trial
 
-        yield from Trial(runs).findings()
+        trial = Trial(runs)
+        yield from trial.findings()
+        if place and (timing := getattr(trial, "timing", None)):
+            try:
+                write_timing(runs[0], place, timing)
+            except OSError as error:
+                yield Finding("note", f"The timing cannot be kept for dry runs. {explain(error)}")
     else:
         yield Finding("note", "The fast path, the memory and the speed cannot be tried until that is fixed.")
 

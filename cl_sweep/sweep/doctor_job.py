@@ -24,6 +24,7 @@ from cl_sweep.sweep.doctor import examine
 from cl_sweep.sweep.job import own_job_id, restarts
 from cl_sweep.sweep.sbatch import Options, job_options
 from cl_sweep.sweep.status import last_lines
+from cl_sweep.sweep.survey import on_a_node
 from cl_sweep.train.signals import stop_on_signals
 
 log = logging.getLogger(__name__)
@@ -123,7 +124,7 @@ def doctor_job(visit: Visit) -> None:
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)
     report(tried("node", partial(_try_the_node, visit)))
-    for finding in examine(visit.runs):
+    for finding in examine(visit.runs, on_a_node(visit.runs[0].settings.launcher)):
         report(finding)
     options = job_options(visit.runs[0].settings.launcher, "")
     warning = tried("time limit", partial(_try_the_time_limit, options))

@@ -16,6 +16,7 @@ from cl_sweep.errors import UserError
 from cl_sweep.store.locks import exclusive
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep import cluster
+from cl_sweep.sweep.dry_run import list_runs
 from cl_sweep.sweep.grid import Grid
 from cl_sweep.sweep.local import run_locally
 from cl_sweep.sweep.plan import fetch_data, plan_runs
@@ -77,21 +78,6 @@ def goes_to_slurm(grid: Grid) -> bool:
             raise UserError("No SLURM cluster answers `scontrol ping` here. Go to a login node, or use launcher=local.")
         return True
     return settings.launcher.kind == "auto" and grid.is_sweep and cluster.answers()
-
-
-def list_runs(runs: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path]) -> int:
-    found = _statuses(runs)
-    for line in status_lines(found, runs):
-        log.info("%s", line)
-    if any(run.model_folder is None for run in runs):
-        log.info("A run's hash is known once its model is here; `stage` fetches it.")
-    pending = [run for run, status in zip(runs, found, strict=True) if status.needs_start]
-    log.info("Dry run: %s would start %s.", counted(len(pending), "run"), "on SLURM" if on_slurm else "on this machine")
-    if on_slurm and pending:
-        from cl_sweep.sweep.slurm import Submitter
-
-        log.info("\n%s", Submitter(pending, config_dirs).script(pending))
-    return 0
 
 
 def _run_here(runs: Sequence[PlannedRun], is_sweep: bool) -> int:

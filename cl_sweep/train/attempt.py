@@ -20,6 +20,7 @@ from cl_sweep.train.recorder import Recorder, Written
 from cl_sweep.train.result import describe_environment, describe_tasks, make_result
 from cl_sweep.train.signals import StopRequest
 from cl_sweep.train.state import restore, state_of
+from cl_sweep.train.timing import earlier_timing
 from cl_sweep.train.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class Attempt:
             self.runner.listeners.append(partial(keep_adapter, self.run, self.runner))
         try:
             self._share_first_task()
-            with Progress(self.runner, live) as progress:
+            with Progress(self.runner, live, earlier_timing(self.run, self.runner.learner)) as progress:
                 self.runner.listeners.append(progress)
                 if self.resumed:
                     log.info("Resuming at %s", progress.describe())

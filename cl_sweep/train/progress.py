@@ -9,8 +9,9 @@ from typing import Any
 import rich.progress
 
 from cl_sweep.console import aligned, console, counted, duration
+from cl_sweep.store.timings import Timing
 from cl_sweep.train.loop import Event, Runner
-from cl_sweep.train.workload import Workload
+from cl_sweep.train.time_left import TimeLeft
 
 log = logging.getLogger(__name__)
 
@@ -19,17 +20,17 @@ LONG_RUN_SECONDS = 3600
 
 
 class Progress(AbstractContextManager["Progress"]):
-    def __init__(self, runner: Runner, live: bool) -> None:
+    def __init__(self, runner: Runner, live: bool, timing: Timing | None = None) -> None:
         self.runner = runner
-        self.workload = Workload(runner)
+        self.time_left = TimeLeft(runner, timing)
         self.live = live and console.is_interactive
         columns = (rich.progress.BarColumn(20), rich.progress.TextColumn("{task.description}", markup=False))
         self.bar = rich.progress.Progress(*columns, console=console, transient=True, refresh_per_second=2)
-        self.bar_task = self.bar.add_task("", total=self.workload.total)
+        self.bar_task = self.bar.add_task("", total=1)
         self.losses: list[float] = []
         self.warnings: list[str] = []
-        self.started = self.last_line = time.monotonic()
-        self.done_at_start = self.workload.done()
+        self.last_line = time.monotonic()
+        self.way_out = ""  # of a long run, until it is known whether this is one
 
     def __enter__(self) -> "Progress":
         if self.live:
@@ -41,12 +42,17 @@ class Progress(AbstractContextManager["Progress"]):
             self.bar.stop()
 
     def warn_if_long(self, recipe: str) -> None:
-        seconds = self.workload.cpu_seconds() if self.runner.learner.device.type == "cpu" else 0
-        if seconds > LONG_RUN_SECONDS:
+        """As soon as there is an estimate, so that the warning and the progress lines give the same one."""
+        if self.runner.learner.device.type == "cpu":
             smaller = "model=smollm2_135m or a lower train.limit with" if recipe == "small" else "a GPU, or"
-            log.warning(
-                "On this CPU, the run will take hours: about %s. Try %s recipe=small.", duration(seconds), smaller
-            )
+            self.way_out = f"Try {smaller} recipe=small."
+            self._warn_if_known()
+
+    def _warn_if_known(self) -> None:
+        if self.way_out and (seconds := self.time_left.seconds()) is not None:
+            if seconds > LONG_RUN_SECONDS:
+                log.warning("On this CPU, the run will take hours: about %s. %s", duration(seconds), self.way_out)
+            self.way_out = ""
 
     def __call__(self, event: Event) -> None:
         if event["event"] == "step":
@@ -63,8 +69,10 @@ class Progress(AbstractContextManager["Progress"]):
             self.warnings.append(event["message"])
 
     def update(self) -> None:
+        self.time_left.note_a_piece()
+        self._warn_if_known()
         if self.live:
-            self.bar.update(self.bar_task, completed=self.workload.done(), description=self.describe())
+            self.bar.update(self.bar_task, completed=self.time_left.share_done, description=self.describe())
         if time.monotonic() - self.last_line > LINE_EVERY_SECONDS:
             self._line(logging.DEBUG if self.live else logging.INFO)
 
@@ -82,9 +90,8 @@ class Progress(AbstractContextManager["Progress"]):
             parts.append(f"step {cursor.step}/{runner.stage.steps}{replaying}")
             if self.losses and cursor.step:
                 parts.append(f"loss {fmean(self.losses):.3f}")
-        if (done := self.workload.done()) > self.done_at_start:
-            pace = (time.monotonic() - self.started) / (done - self.done_at_start)
-            parts.append(f"about {duration(pace * (self.workload.total - done))} left")
+        if (seconds := self.time_left.seconds()) is not None:
+            parts.append(f"about {duration(seconds)} left")
         return ", ".join(parts)
 
     def _line(self, level: int = logging.INFO) -> None:

@@ -1,8 +1,6 @@
 """What `doctor` tries on the device: the model, the fast path against transformers, the largest batches, and a step."""
 
 import resource
-import statistics
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from cl_sweep.config.run import RunSettings
 from cl_sweep.console import duration
-from cl_sweep.data.batches import count_steps, nth_batch, scoring_batches
+from cl_sweep.data.batches import count_steps, scoring_batches
 from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
@@ -21,12 +19,12 @@ from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.build import build_encoder, build_learner
+from cl_sweep.train.timing import Timer
 
 # The largest relative error that rounding explains. A wrong mask or kernel gives one near 1.
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.25}
 COMPARED_EXAMPLES = 4
 COMPARED_TOKENS = 4
-TIMED_STEPS = 3
 
 
 def try_device(settings: RunSettings) -> str | Finding:
@@ -97,16 +95,10 @@ class Trial:
         return f"the longest batches of training and evaluation took {used}"
 
     def _time_a_step(self) -> str:
-        task, train = self.tasks[0], self.learner.train
-        optimizer, seconds = self.learner.new_optimizer(), []
-        for index in range(TIMED_STEPS):
-            started = time.perf_counter()
-            self._step(nth_batch(task.train, train.batch_size, index, "doctor"), optimizer)
-            seconds.append(time.perf_counter() - started)
-        typical, steps = statistics.median(seconds), count_steps(len(task.train), train.batch_size, train.epochs)
-        return (
-            f"a plain step of {task.name} takes {typical:.3g} s, so its {steps} steps take {duration(typical * steps)}"
-        )
+        timer, task, train = Timer(self.learner, self.tasks), self.tasks[0], self.learner.train
+        self.timing = timer.timing(self.runs[0])
+        typical, steps = timer.usual_step(self.timing), count_steps(len(task.train), train.batch_size, train.epochs)
+        return f"a plain step takes {typical:.3g} s, so {steps} steps take {duration(typical * steps)}"
 
     def _step(self, batch: Sequence[Example], optimizer: torch.optim.Optimizer) -> None:
         loss, length = self.learner.update(*self.learner.gradient(batch, dropout_seed=0), optimizer, lr=1e-6)

@@ -1,6 +1,8 @@
 # A sweep goes to SLURM if a cluster answers; a single run stays here.
 kind: auto
 wait: false
+# Whether dry_run=true times the model. Without that, it only lists the runs.
+estimate: true
 # How many runs share a GPU, here or in one SLURM job.
 runs_per_gpu: 1
 # On one machine: the GPUs to put a worker on (null: all that are visible).

@@ -8,6 +8,7 @@ from cl_sweep.console import counted
 from cl_sweep.data.streams import Sources
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep import launch
+from cl_sweep.sweep.dry_run import list_runs
 from cl_sweep.sweep.plan import fetch_data, with_distinct_data, with_references
 from cl_sweep.sweep.status import status_lines, statuses
 from cl_sweep.sweep.swept import titles
@@ -105,7 +106,7 @@ def _list(
     if len(decided) < len(rankings):
         log.info("Until a method has a winner, its first setting stands in for it below.")
     finals = [run for ranking in rankings for run in (ranking.winner or ranking.contest.candidates[0]).finals]
-    return launch.list_runs([*trials, *with_references(finals)], on_slurm, config_dirs)
+    return list_runs([*trials, *with_references(finals)], on_slurm, config_dirs)
 
 
 def _warn_of_a_large_holdout(trials: Sequence[PlannedRun], final_holdout: int) -> None:
