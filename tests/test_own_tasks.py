@@ -10,6 +10,7 @@ import datasets
 import pandas as pd
 import pytest
 from helpers import QUICK, ROOT, hash_of, plan, refusal, write
+from own_tasks import stream
 
 from cl_sweep.cli import main
 from cl_sweep.data.streams import Sources
@@ -54,10 +55,6 @@ FORMS = {
     "prompt and answer": ("train.csv", CLEAN.replace("input,output", "prompt,answer")),
     "parquet": ("train-00000-of-00001.parquet", pd.DataFrame(OBJECTS).to_parquet()),
 }
-
-
-def stream(root):
-    return "stream=files", f"stream.path={root}"
 
 
 def load(root, *overrides):

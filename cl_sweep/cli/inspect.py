@@ -2,18 +2,20 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
 from cl_sweep.cli.settings import grid_of, parse, settings_parser
 from cl_sweep.config.run import RunSettings
 from cl_sweep.console import counted
+from cl_sweep.data.audit import stream_warnings, task_warnings
 from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
 from cl_sweep.data.tasks import TextTask
 from cl_sweep.errors import UserError
 from cl_sweep.methods.interface.memory import memory_size
+from cl_sweep.metrics.matching import folded
 from cl_sweep.model.files import fetch_tokenizer
 
 log = logging.getLogger(__name__)
@@ -46,12 +48,14 @@ def _audit_stream(settings: RunSettings, tasks: Sequence[TextTask]) -> None:
     print(f"Stream {settings.stream.name}: {counted(len(tasks), 'task')}, as recipe={settings.recipe} reads them")
     for number, order in enumerate(settings.stream.orders, 1):
         print(f"  order {number}: {', '.join(order)}")
+    for warning in stream_warnings(settings):
+        print(f"  warning: {warning}")
     try:
         folder = fetch_tokenizer(settings.model, settings.data.cache)
     except UserError as error:
         log.warning("Token lengths and examples are left out. %s", error)
         for task in tasks:
-            _show(task, _describe_rows(task, settings))
+            _show(task, _describe_rows(task, settings), task_warnings(task, None, settings))
         return
 
     from cl_sweep.model.loading import load_tokenizer
@@ -60,12 +64,13 @@ def _audit_stream(settings: RunSettings, tasks: Sequence[TextTask]) -> None:
     tokenizer = load_tokenizer(folder)
     encoder = build_encoder(settings, tokenizer, folder)
     for task, encoded in [(task, encoder.encode_task(task)) for task in tasks]:
-        _show(task, _describe_rows(task, settings) + _describe_tokens(encoded, settings, tokenizer))
+        lines = _describe_rows(task, settings) + _describe_tokens(encoded, settings, tokenizer)
+        _show(task, lines, task_warnings(task, encoded, settings))
 
 
-def _show(task: TextTask, lines: list[tuple[str, str]]) -> None:
+def _show(task: TextTask, lines: list[tuple[str, str]], warnings: Iterable[str]) -> None:
     print(f"\n{task.name}")
-    for name, text in lines:
+    for name, text in [*lines, *(("warning", warning) for warning in warnings)]:
         print(f"  {name:<10}" + text.replace("\n", "\n" + " " * 12))
 
 
@@ -73,9 +78,13 @@ def _describe_rows(task: TextTask, settings: RunSettings) -> list[tuple[str, str
     rows = f"trains on {len(task.train)} of {task.train_rows}, scores {len(task.scored)} of {task.scored_rows}"
     lines = [("rows", rows + (f", holds out {len(task.heldout)}" if task.heldout else "")), ("metric", task.metric)]
     if task.labels:
+        by_case = {folded(label): label for label in task.labels}
         for name, examples in (("labels", task.train or task.scored), ("  scored", task.scored)):
             counts = Counter(dict.fromkeys(task.labels, 0))
-            counts.update(example.references[0] for example in examples)
+            answers = (example.references[0] for example in examples)
+            counts.update(
+                answer if answer in task.labels else by_case.get(folded(answer), answer) for answer in answers
+            )
             shares = [f"{label} {count / len(examples):.0%}" for label, count in counts.most_common(LABELS_SHOWN)]
             if len(counts) > LABELS_SHOWN:
                 shares.append(f"and {len(counts) - LABELS_SHOWN} more")
@@ -101,10 +110,6 @@ def _describe_tokens(task: EncodedTask, settings: RunSettings, tokenizer: Any) -
             f"{cut(task.train)} train and {cut(task.scored)} scored inputs, to {settings.data.max_input_tokens} tokens",
         ),
     ]
-    if too_long := sum(len(example.answer) - 1 > example.max_new_tokens for example in task.scored):
-        lines.append(
-            ("warning", f"{too_long} scored answers are longer than the {first.max_new_tokens} tokens decoded")
-        )
     text, answer = (
         tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (first.prompt + first.answer, first.answer)
     )

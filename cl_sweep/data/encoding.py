@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cl_sweep.data.chat import around_the_question, end_of_turn
 from cl_sweep.data.tasks import TextExample, TextTask
 from cl_sweep.data.templates import Frame, frame_of
 from cl_sweep.errors import UserError
@@ -11,6 +12,8 @@ from cl_sweep.metrics import Metric, score_answer
 from cl_sweep.seeds import derive_seed
 
 LABEL_SLACK_TOKENS = 2
+ROWS_AT_ONCE = 256
+OWN_INSTRUCTION = "\ufdd0"  # marks its place in a template; Unicode keeps this code point out of texts
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,14 @@ class EncodedTask:
     heldout: tuple[Example, ...]
     instruction: str
     encode: Callable[[str, str], Example]  # a new input and its answer, in this task's template
+    unknown_token: int | None = None  # what the tokenizer makes of a character that it does not know
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    shared: int
+    tokens_cut: int
 
 
 class Encoder:
@@ -76,7 +87,8 @@ class Encoder:
         self.context = context
         self.chat, self.has_encoder = chat, has_encoder
         # The ids around the prompt's text.
-        self.opening, self.closing = self._chat_frame() if chat else self._specials()
+        self.opening, self.closing = around_the_question(tokenizer) if chat else self._specials()
+        self.stop_token: int = end_of_turn(tokenizer) if chat else tokenizer.eos_token_id
 
     def encode_task(self, task: TextTask) -> EncodedTask:
         budget = self.max_new_tokens
@@ -88,7 +100,12 @@ class Encoder:
             name = f"generated-{derive_seed(task.name, input, answer):x}"
             return self._encode(task, [TextExample(name, input, (answer,))], budget)[0]
 
-        return EncodedTask(task.name, task.labels, train, scored, heldout, task.instruction, encode)
+        unknown = self.tokenizer.unk_token_id
+        return EncodedTask(task.name, task.labels, train, scored, heldout, task.instruction, encode, unknown)
+
+    def cuts_any(self, task: TextTask, examples: Sequence[TextExample]) -> bool:
+        batches = (examples[at : at + ROWS_AT_ONCE] for at in range(0, len(examples), ROWS_AT_ONCE))
+        return any(prompt.tokens_cut for batch in batches for prompt in self._prompts(task, batch))
 
     def encode_prompt(self, text: str, max_new_tokens: int) -> Example:
         """Any text, to be continued. It gets no instruction and no answer mark."""
@@ -100,31 +117,13 @@ class Encoder:
                 f"A prompt of {len(prompt)} tokens and {max_new_tokens} new ones exceed the model's context of "
                 f"{self.context}. Give model.generate a shorter prompt, or a lower max_new_tokens."
             )
-        return Example("prompt", prompt, 0, (self.tokenizer.eos_token_id,), max_new_tokens, ("",), "exact_match")
+        return Example("prompt", prompt, 0, (self.stop_token,), max_new_tokens, ("",), "exact_match")
 
     def _specials(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """A bos token, if the model expects one. An eos token after the prompt is for an encoder only."""
         marked, bare = self.tokenizer("a")["input_ids"], self._tokenize(["a"])["input_ids"][0]
         start = marked.index(bare[0])
         return tuple(marked[:start]), tuple(marked[start + len(bare) :] if self.has_encoder else ())
-
-    def _chat_frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Rendered around a stand-in, so that only the template's own special tokens are read as such."""
-        if not self.tokenizer.chat_template:
-            raise UserError(
-                "This model has no chat template. Use an instruction-tuned one, or model.chat_template=false."
-            )
-        stand_in = "\ue000"
-        rendered = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": stand_in}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-            date_string="1 Jan 2025",  # some templates would put in today's
-        )
-        before, _, after = rendered.partition(stand_in)
-        opening, closing = self.tokenizer([before, after], add_special_tokens=False)["input_ids"]
-        return tuple(opening), tuple(closing)
 
     def _frame(self, task: TextTask, own_instruction: str = "", has_input: bool = True) -> Frame:
         # A chat template has its own mark before the answer.
@@ -135,48 +134,72 @@ class Encoder:
     def _encode(self, task: TextTask, examples: Sequence[TextExample], budget: int) -> tuple[Example, ...]:
         if not examples:
             return ()
-        frames = [self._frame(task, item.instruction, bool(item.input)) for item in examples]
-        heads = [frame.head for frame in frames]
-        # Whole prompts are tokenised, so an uncut one has the ids that anybody's tokenizer call gives it.
-        prompts = self._tokenize([at.head + item.input + at.mark for at, item in zip(frames, examples, strict=True)])
         answers = self._answers([example.references[0] for example in examples], self._frame(task))
         encoded = []
-        for example, head, ids, spans, answer in zip(
-            examples, heads, prompts["input_ids"], prompts["offset_mapping"], answers, strict=True
-        ):
-            shared = sum(start < len(head) and end <= len(head) for start, end in spans)
-            # A token that reaches outside the input belongs to the template and is never cut.
-            inside = [at for at, (a, b) in enumerate(spans) if a >= len(head) and b <= len(head) + len(example.input)]
-            excess = max(0, len(inside) - self.max_input_tokens)
-            if excess:
-                kept_before = {"left": 0, "middle": (self.max_input_tokens + 1) // 2, "right": self.max_input_tokens}
-                start = inside[kept_before[task.cut]]
-                ids = ids[:start] + ids[start + excess :]
+        for example, prompt, answer in zip(examples, self._prompts(task, examples), answers, strict=True):
             item = Example(
                 id=example.id,
-                prompt=(*self.opening, *ids, *self.closing),
-                shared=len(self.opening) + shared,
-                answer=(*answer, self.tokenizer.eos_token_id),
+                prompt=(*self.opening, *prompt.ids, *self.closing),
+                shared=len(self.opening) + prompt.shared,
+                answer=(*answer, self.stop_token),
                 max_new_tokens=budget,
                 references=example.references,
                 metric=task.metric,
-                tokens_cut=excess,
+                tokens_cut=prompt.tokens_cut,
                 task=task.name,
                 input=f"{example.instruction}\n{example.input}" if example.instruction else example.input,
                 whole_prompt="\n".join(filter(None, (task.instruction, example.input))) if task.is_whole_prompt else "",
             )
-            self._check_fits(item, example.where or f"Example {example.id} of {task.name}")
+            self._check_fits(task, item, example.where or f"Example {example.id} of {task.name}")
             encoded.append(item)
         return tuple(encoded)
 
-    def _check_fits(self, item: Example, where: str) -> None:
+    def _prompts(self, task: TextTask, examples: Sequence[TextExample]) -> list[Prompt]:
+        """A row's own instruction and its input share the limit. The template and the task's instruction stay whole."""
+        texts, head_lengths, places = zip(*(self._fill(task, example) for example in examples), strict=True)
+        # Whole prompts are tokenised, so an uncut one has the ids that anybody's tokenizer call gives it.
+        batch = self._tokenize(list(texts))
+        kept_before = {"left": 0, "middle": (self.max_input_tokens + 1) // 2, "right": self.max_input_tokens}[task.cut]
+        prompts = []
+        for ids, spans, head, own in zip(
+            batch["input_ids"], batch["offset_mapping"], head_lengths, places, strict=True
+        ):
+            # A token that reaches outside the row's own text belongs to the template.
+            inside = [at for start, end in own for at, (a, b) in enumerate(spans) if start <= a and b <= end]
+            cut = set(inside[kept_before : kept_before + max(0, len(inside) - self.max_input_tokens)])
+            shared = min([sum(a < head and b <= head for a, b in spans), *cut])
+            prompts.append(Prompt([token for at, token in enumerate(ids) if at not in cut], shared, len(cut)))
+        return prompts
+
+    def _fill(self, task: TextTask, example: TextExample) -> tuple[str, int, list[tuple[int, int]]]:
+        """The prompt's text, where its input starts, and the spans of the row's own text in it."""
+        frame = self._frame(task, OWN_INSTRUCTION if example.instruction else "", bool(example.input))
+        head, mark = (part.split(OWN_INSTRUCTION) for part in (frame.head, frame.mark))
+        # The template's text and the row's own take turns.
+        own_texts = [*[example.instruction] * (len(head) - 1), example.input, *[example.instruction] * (len(mark) - 1)]
+        text, spans = head[0], []
+        for own, template in zip(own_texts, [*head[1:], *mark], strict=True):
+            spans.append((len(text), len(text) + len(own)))
+            text += own + template
+        return text, spans[len(head) - 1][0], spans
+
+    def _check_fits(self, task: TextTask, item: Example, where: str) -> None:
         reply = max(len(item.answer), item.max_new_tokens)
-        if self.context is not None and len(item.prompt) + reply > self.context:
-            way_out = "Shorten the answer" if reply == len(item.answer) else "Lower eval.max_new_tokens"
-            raise UserError(
-                f"{where}: a prompt of {len(item.prompt)} tokens and an answer of {reply} exceed the model's "
-                f"context of {self.context}. {way_out}, or lower data.max_input_tokens."
+        if self.context is None or len(item.prompt) + reply <= self.context:
+            return
+        [empty] = self._prompts(task, [TextExample("", "", ())])
+        never_cut = len(self.opening) + len(empty.ids) + len(self.closing)
+        way_out = "Shorten the answer" if reply == len(item.answer) else "Lower eval.max_new_tokens"
+        if never_cut + reply < self.context:
+            way_out += ", or lower data.max_input_tokens"
+        elif never_cut > reply:
+            way_out = (
+                f"Shorten the task's instruction, which is never cut: with the template, it has {never_cut} tokens"
             )
+        raise UserError(
+            f"{where}: a prompt of {len(item.prompt)} tokens and an answer of {reply} exceed the model's "
+            f"context of {self.context}. {way_out}."
+        )
 
     def _answers(self, texts: Sequence[str], frame: Frame) -> list[list[int]]:
         if self.has_encoder or not frame.space:  # without a space, a token could span the mark and the answer

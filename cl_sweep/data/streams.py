@@ -13,6 +13,8 @@ from cl_sweep.errors import UserError, did_you_mean
 from cl_sweep.metrics.registry import check_scale, normalized
 
 Checksums = dict[str, dict[str, str]]  # by task, then by split
+# Beside a task's checksums in a run's identity, where the limit on tokens cuts rows that have their own instruction.
+CUTS_INSTRUCTIONS = "cuts_instructions"
 
 
 class Source(Protocol):
@@ -53,7 +55,8 @@ class Sources:
 
     def load(self, settings: RunSettings, checksums: Checksums) -> list[TextTask]:
         source = self._by_name[settings.stream.source]
-        return [_as_set(source.load(settings, *task), settings) for task in checksums.items()]
+        of_rows = {task: {k: v for k, v in own.items() if k != CUTS_INSTRUCTIONS} for task, own in checksums.items()}
+        return [_as_set(source.load(settings, *task), settings) for task in of_rows.items()]
 
 
 def _as_set(task: TextTask, settings: RunSettings) -> TextTask:

@@ -19,6 +19,7 @@ from cl_sweep.sweep.grid import Point
 from cl_sweep.train.hooks import unknown_hooks
 from cl_sweep.train.parts import build_parts, code_identity
 from cl_sweep.train.plugins import metric_checksums
+from cl_sweep.train.tokenization import has_own_turn_end, with_cuts_marked
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +61,15 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
     def plan(point: Point) -> PlannedRun:
         settings, reference = point.settings, plan(point.reference) if point.reference else None
         model = locate_model(settings.model, settings.data.cache)
+        checksums = sources.checksums(settings)
         identity = run_identity(
             settings,
-            sources.checksums(settings),
+            with_cuts_marked(checksums, settings, model) if model else checksums,
             model.fingerprint if model else f"{settings.model.path}@{settings.model.revision}",
             code_identity(settings.method),
             reference.identity if reference else None,
             metric_checksums(settings),
+            model is not None and has_own_turn_end(settings, model),
         )
         run_hash, label = digest(identity), build_parts(settings.method).label
         name = f"{_readable_name(settings, label)}-{run_hash if model else '?' * HASH_LENGTH}"

@@ -17,7 +17,7 @@ from cl_sweep.train.first_task import SharedFirstTask
 from cl_sweep.train.format1 import restore_format_1, written_under_format_1
 from cl_sweep.train.progress import Progress, log_result
 from cl_sweep.train.recorder import Recorder, Written
-from cl_sweep.train.result import describe_environment, describe_tasks, make_result
+from cl_sweep.train.result import data_warnings, describe_environment, describe_tasks, make_result
 from cl_sweep.train.signals import StopRequest
 from cl_sweep.train.state import restore, state_of
 from cl_sweep.train.timing import earlier_timing
@@ -38,6 +38,7 @@ class Attempt:
 
         tasks, self.runner = load_runner(run, budgets)
         self.data = describe_tasks(tasks, self.runner)
+        self.data_warnings = data_warnings(run.settings, tasks, self.runner)
         environment = describe_environment(self.runner.learner)
         if self.environments[-1:] != [environment]:
             self.environments.append(environment)
@@ -77,7 +78,7 @@ class Attempt:
                 self.position = progress.describe()
             was_stopped = not self.runner.finished
             if not was_stopped:
-                result = self._finish(progress.warnings)
+                result = self._finish(self.data_warnings + progress.warnings)
         finally:
             tracker.close(result, was_stopped)
         return result is not None
@@ -120,7 +121,7 @@ class Attempt:
         self.recorder.verify()
         save_evaluated_adapters(run, self.runner, folder.adapter_path)
         save_sources(run, self.runner)
-        result = make_result(run, self.runner, self.data, self.environments)
+        result = make_result(run, self.runner, self.data, self.data_warnings, self.environments)
         write_json(folder.result_path, result)
         folder.tidy()
         log_result(result, self.runner.schedule.describe_summary())
@@ -156,3 +157,5 @@ class Attempt:
         if cut:
             total = sum(task["train"] + task["scored"] for task in self.data.values())
             log.info("%d of %d inputs are cut to %d tokens.", cut, total, self.run.settings.data.max_input_tokens)
+        for warning in self.data_warnings:
+            log.warning("%s", warning)

@@ -56,7 +56,9 @@ def build_runner(
     budgets: dict[str, int] | None = None,
 ) -> Runner:
     stages, parts = Stages(settings, tasks, budgets), build_parts(settings.method)
-    return Runner(build_learner(settings, encoder.tokenizer, model_folder), encoder, stages, parts)
+    learner = build_learner(settings, encoder.tokenizer, model_folder)
+    learner.stop_token = encoder.stop_token
+    return Runner(learner, encoder, stages, parts)
 
 
 def load_runner(run: PlannedRun, budgets: dict[str, int] | None = None) -> tuple[list[TextTask], Runner]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from cl_sweep.config.run import RunSettings
+from cl_sweep.data.audit import stream_warnings, task_warnings
 from cl_sweep.data.tasks import TextTask
 from cl_sweep.metrics import backward_transfer, forward_transfer, overall_performance
 from cl_sweep.model.files import model_name
@@ -54,6 +56,11 @@ def describe_tasks(tasks: list[TextTask], runner: Runner) -> dict[str, Any]:
     }
 
 
+def data_warnings(settings: RunSettings, tasks: list[TextTask], runner: Runner) -> list[str]:
+    pairs = zip(tasks, runner.tasks, strict=True)
+    return stream_warnings(settings) + [text for pair in pairs for text in task_warnings(*pair, settings)]
+
+
 def _majority(task: TextTask) -> float:
     return 100 * max(Counter(example.references[0] for example in task.scored).values()) / len(task.scored)
 
@@ -73,8 +80,9 @@ def _warnings(runner: Runner) -> list[str]:
 
 
 def make_result(
-    run: PlannedRun, runner: Runner, data: dict[str, Any], environments: list[dict[str, Any]]
+    run: PlannedRun, runner: Runner, data: dict[str, Any], of_data: list[str], environments: list[dict[str, Any]]
 ) -> dict[str, Any]:
+    """`of_data` holds the warnings about the tasks."""
     settings, record = run.settings, runner.record
     count = len(settings.tasks)
     scores = [row[:count] for row in record.scores]
@@ -113,7 +121,7 @@ def make_result(
             "trainable_weights": len(runner.learner.weights),
             "told_the_task": record.is_told_the_task,
         },
-        "warnings": _warnings(runner),
+        "warnings": of_data + _warnings(runner),
         "data": data,
         "identity": run.identity,
         "provenance": {

@@ -44,6 +44,8 @@ class TrainedModel:
         self._learner = Learner(adapter, tokenizer, TrainSettings(**identity["train"] | {"epochs": 1}), compute)
         limits = identity["data"]["max_input_tokens"], identity["eval"]["max_new_tokens"]
         self._encoder = encoder_for(backbone.config, tokenizer, *limits, identity["model"]["chat_template"])
+        if identity["model"].get("own_turn_end"):  # or else the run was trained to end with eos
+            self._learner.stop_token = self._encoder.stop_token
         if (adapter_folder / ROUTED_FILE).is_file():
             own = {key: identity["method"].get(key) for key in ("name", "algorithm", "memory")}
             method = build_parts(MethodSettings(**own)).method

@@ -59,6 +59,7 @@ class Trial:
             self.tasks += map(encoder.encode_task, Sources().load(run.settings, run.checksums))
         plainly = replace(settings, compute=replace(settings.compute, path="plain"))
         self.learner = learner = build_learner(plainly, tokenizer, folder)
+        learner.stop_token = encoder.stop_token
         # B starts at 0, which would hide any fault in A's gradient.
         noise = torch.randn(learner.weights.shape, generator=torch.Generator().manual_seed(0))
         learner.set_weights(learner.weights + 1e-3 * noise.to(learner.device))
@@ -68,6 +69,7 @@ class Trial:
         plain, batch = self.learner, self.tasks[0].train[:COMPARED_EXAMPLES]
         expected = _results(plain, batch)  # first, as the fast path puts its own kernels into the model
         self.learner = fast = Learner(plain.adapter, plain.tokenizer, plain.train, self.settings.compute)
+        fast.stop_token = plain.stop_token
         if fast.why_plain:
             return Finding("note", f"not used, so the runs are slower: {fast.why_plain}")
         errors = {
@@ -110,7 +112,7 @@ def _results(learner: Learner, batch: Sequence[Example]) -> dict[str, Tensor]:
     """Decoding is made to repeat each prompt's last token, so that a near tie cannot send the two paths apart."""
     loss, gradient = learner.gradient(batch, dropout_seed=None)
     logits: list[Tensor] = []
-    repeated = [next(t for t in reversed(item.prompt) if t != learner.tokenizer.eos_token_id) for item in batch]
+    repeated = [next(t for t in reversed(item.prompt) if t != learner.stop_token) for item in batch]
 
     def choose(step_logits: Tensor, rows: Sequence[int]) -> Tensor:
         logits.append(step_logits.float() - step_logits.float().mean(-1, keepdim=True))

@@ -142,8 +142,10 @@ def _tasks_by_split(folder: Path, by_split: dict[str, Path], root: Path) -> list
             tasks[name if named_split == split else _stem(path)][split].append(path)
     if not tasks:
         raise UserError(f"{folder} holds no tasks. Put a file for each into its train folder: {FORMAT_NAMES}.")
-    is_one_task = len(tasks) == 1 and folder != root  # reviews/train/data.csv
-    return _in_order({folder if is_one_task else folder / name: files for name, files in tasks.items()})
+    splits = [split for files in tasks.values() for split in files]
+    if folder != root and len(set(splits)) == len(splits):  # reviews/train/old.csv and reviews/test/new.csv
+        return _in_order({folder: {split: paths for files in tasks.values() for split, paths in files.items()}})
+    return _in_order({folder / name: files for name, files in tasks.items()})
 
 
 def _flat_tasks(folder: Path, paths: list[Path], only_marked: bool) -> list[FoundTask]:
