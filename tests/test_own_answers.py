@@ -8,6 +8,7 @@ from helpers import QUICK, write
 from own_tasks import as_lines, everything, fault, read, reading, stream, warnings_of
 
 from cl_sweep.cli import main
+from cl_sweep.errors import UserError
 from cl_sweep.metrics import score_answer
 
 
@@ -76,6 +77,7 @@ CAFE = "café"
     ("typed", "clean"),
     [
         (["1", "0.0", "1.0", "0", "1.00", "0"], ["1", "0", "1", "0", "1", "0"]),
+        (["1.000e+00", "0.000e+00", "1E+01"] * 2, ["1", "0", "10"] * 2),
         (["2.50", "10.0", "2.5", "10.0"], ["2.5", "10", "2.5", "10"]),
         (["yes", "No", "YES", "no", "yes", "no"], ["yes", "no", "yes", "no", "yes", "no"]),
         ([unicodedata.normalize("NFD", CAFE), "tea", CAFE, "tea"], [CAFE, "tea", CAFE, "tea"]),
@@ -107,6 +109,10 @@ def test_a_number_with_leading_zeros_is_not_matched_by_its_value(tmp_path):
 def test_a_label_that_train_lacks_is_warned_of_without_quoting_it(tmp_path):
     task, _ = answered(tmp_path, ["yes", "no"] * 2, test=["Yes", "private"])
     assert task.warnings == ("t has 1 label in test that train lacks.",)
+
+
+def test_a_missing_value_among_numbers_is_warned_of(tmp_path):
+    assert "1 more that may stand for a missing value" in answered(tmp_path, ["0", "1"] * 4 + ["NaN"])[0].warnings[0]
 
 
 def copies(root):
@@ -193,6 +199,13 @@ def test_a_template_takes_choices_and_other_lists(tmp_path):
 def test_a_choice_given_by_its_text_is_matched_exactly(tmp_path):
     task = quiz(tmp_path, lambda text, choices, at: {"question": text, "choices": choices, "answer": choices[0]})
     assert (task.metric, everything(task)[2].references) == ("exact_match", ("cup 2",))
+
+
+def test_an_answer_that_names_no_choice(tmp_path):
+    task = quiz(tmp_path, lambda text, choices, at: {"question": text, "choices": choices, "answer": "ABX"[at]})
+    assert task.warnings == ("t names no choice by letter, index or text in 2 answers.",)
+    with pytest.raises(UserError, match="row 3: 'n/a' is no index of the 3 choices"):
+        quiz(tmp_path, lambda text, choices, at: {"question": text, "choices": choices, "answer": [0, 1, "n/a"][at]})
 
 
 def test_big_benchs_scores_do_not_give_the_answer_away_by_its_place(tmp_path):

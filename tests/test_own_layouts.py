@@ -42,6 +42,7 @@ def lay_out(root, names):
             {"t2_eval": "t2_eval.json t2_eval.json", "t10": "t10.json t10.json"},
             "x.xlsx",
         ),
+        ("a.csv raw/x.csv outputs/default/run/config.yaml outputs/a.csv", {"a": "a.csv a.csv"}, "raw/x.csv"),
         ("a.csv a_dev.csv", {"a": "a.csv a_dev.csv"}, ""),
         (
             "train_a.csv dev_a.csv b.train.csv c-test.csv",
@@ -226,7 +227,7 @@ def test_what_is_doubtful_without_a_header_is_said(tmp_path):
     write(path, "2019,2020\nup,down\ndown,up\n")
     assert everything(read(tmp_path, input=2019, output=2020)["t"])[0].references == ("down",)
     write(path, "tweet,mood\n" + "".join(f"row {at},{at % 2}\n" for at in range(20)))
-    assert "If that row is a header" in read(tmp_path, input=0, output=1)["t"].warnings[0]
+    assert "If that row is a header" in read(tmp_path, input=0, output=1)["t"].warnings[-1]
     write(path, "".join(f"q{at},up,down,{'AB'[at % 2]}\n" for at in range(6)))
     assert "does not read the columns 1, 2" in read(tmp_path, input=0, output=3)["t"].warnings[0]
 

@@ -5,9 +5,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
+from cl_sweep.console import counted
 from cl_sweep.data.own.remarks import Remarks
 from cl_sweep.data.own.shapes import Row
-from cl_sweep.data.own.survey import DISTINCT_ANSWERS_KEPT, Survey, plain_number
+from cl_sweep.data.own.survey import DISTINCT_ANSWERS_KEPT, TRAITS, Survey, plain_number
 from cl_sweep.data.own.values import LETTERS
 from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric
@@ -28,7 +29,9 @@ def first_choice_index(surveys: Sequence[Survey], asked: str | None, remarks: Re
     fits = [way for way in ("from_0", "from_1", "text") if counts[way] == counts["choices"]]
     if not counts["choices"] or asked == "text" or (not asked and fits == ["text"]):
         return None
-    if not (asked or fits) and counts["index"] < NEARLY_ALL * counts["choices"]:
+    if not (asked or fits) and 2 * counts["index"] <= counts["choices"]:
+        if counts["no choice"]:
+            remarks.warn(f"names no choice by letter, index or text in {counted(counts['no choice'], 'answer')}")
         return None
     if not asked and "text" in fits:
         raise UserError(
@@ -82,6 +85,12 @@ class Labels:
 
     def names(self) -> tuple[str, ...]:
         return tuple(self.listed.values() or sorted(self.by_key.values()))
+
+    def strays(self) -> list[str]:
+        """Among labels that are numbers, those that are not: NaN or #N/A, say."""
+        others = [answer for answer in self.main.answers if not TRAITS["number"].match(answer)]
+        are_numbers = len(self.main.answers) - len(others) > 1 and self.main.share("number") > 0.5
+        return others if are_numbers and not self.listed else []
 
     def respellings(self, survey: Survey) -> dict[str, str]:
         """An evaluated file that spells a label in one other case throughout needs none."""

@@ -9,6 +9,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 
 from cl_sweep.errors import UserError
@@ -111,7 +112,7 @@ def _tasks_in(folder: Path, root: Path) -> Iterator[FoundTask]:
         yield FoundTask(folder)
     elif by_split := _split_folders(subfolders):
         yield from _tasks_by_split(folder, by_split, root)
-    elif folder == root and not any(any(data_files(subfolder)) for subfolder in subfolders):
+    elif folder == root and (not subfolders or any(map(_is_task_file, paths))) and not any(map(_has_task, subfolders)):
         if not (tasks := _flat_tasks(folder, paths, only_marked=False)):
             raise UserError(f"{root} holds no tasks. Give each task a file, or a subfolder of files: {FORMAT_NAMES}.")
         yield from [FoundTask(folder)] if (folder / BIG_BENCH_FILE).is_file() else tasks
@@ -120,6 +121,13 @@ def _tasks_in(folder: Path, root: Path) -> Iterator[FoundTask]:
             yield from _tasks_in(subfolder, root)
     else:
         yield FoundTask(folder)  # split_files says what it lacks
+
+
+def _has_task(folder: Path) -> bool:
+    return is_saved_dataset(folder) or any(
+        _name_and_split(path)[1] or path.parent.name.lower() in SPLIT_WORDS or path.name == BIG_BENCH_FILE
+        for path in data_files(folder)
+    )
 
 
 def _split_folders(subfolders: list[Path]) -> dict[str, Path]:
@@ -221,7 +229,13 @@ def _is_task_file(path: Path) -> bool:
 
 
 def _visible(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__"))), key=_natural)
+    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__")))
+    return sorted(filterfalse(_holds_our_runs, paths), key=_natural)
+
+
+def _holds_our_runs(path: Path) -> bool:
+    """As after a run with stream.path=."""
+    return path.name == "outputs" and any(path.glob("*/*/config.yaml"))
 
 
 def _natural(path: Path) -> tuple[list[int | str], str]:

@@ -161,6 +161,9 @@ class TaskReader:
             self._survey(*self.surveys)
 
     def _check_labels(self, labels: Labels) -> None:
+        if strays := labels.strays():
+            self.remarks.note(f"has labels that are no numbers: {listing(strays)}")
+            self.remarks.warn(f"has numbers as labels, and {len(strays)} more that may stand for a missing value")
         for split, survey in self.surveys.items():
             unknown = [answer for answer in survey.answers if labels.key(answer) not in labels.by_key]
             if len(unknown) == len(survey.answers) and not survey.counts["choices"]:

@@ -13,8 +13,7 @@ from cl_sweep.console import counted
 from cl_sweep.data.delimited import Layout, Table, column_index, column_key, open_text
 from cl_sweep.data.own.dataset import dataset_rows, load_dataset, match_splits
 from cl_sweep.data.own.discovery import FORMAT_NAMES
-from cl_sweep.data.own.remarks import Remarks
-from cl_sweep.data.own.shapes import (
+from cl_sweep.data.own.known_shapes import (
     ANSWER_COLUMNS,
     CHAT_COLUMNS,
     choose_shape,
@@ -22,6 +21,7 @@ from cl_sweep.data.own.shapes import (
     named_columns,
     wanted_columns,
 )
+from cl_sweep.data.own.remarks import Remarks
 from cl_sweep.data.own.values import is_chat
 from cl_sweep.errors import UserError, first_line
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.console import counted
+from cl_sweep.data.own.known_shapes import BOOKKEEPING, belongs_in_a_prompt, choose_shape
 from cl_sweep.data.own.records import TaskSource
 from cl_sweep.data.own.remarks import Remarks, listing
-from cl_sweep.data.own.shapes import BOOKKEEPING, Row, Shape, belongs_in_a_prompt, choose_shape
+from cl_sweep.data.own.shapes import Row, Shape
 from cl_sweep.data.own.values import is_missing
 from cl_sweep.errors import UserError
 

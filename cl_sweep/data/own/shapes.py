@@ -1,11 +1,10 @@
-"""Which columns are the input and the answer, and how a record becomes an example."""
+"""How a record's columns become an example."""
 
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.data.delimited import column_key
 from cl_sweep.data.own.values import (
     LETTERS,
@@ -22,48 +21,8 @@ from cl_sweep.data.own.values import (
 from cl_sweep.data.templates import ANSWER_MARK
 from cl_sweep.errors import UserError
 
-# A line for each shape: its input's columns, then its answer's. A group counts only if no shape of an earlier one
-# fits, so a new shape goes into a later group than the first, where it could make a file ambiguous that is read today.
-KNOWN_SHAPES = (
-    (
-        ("input", "output"),
-        ("prompt", "answer"),
-        ("text", "label"),
-        ("sentence", "label"),
-        ("question", "answer"),
-        ("prompt", "completion"),
-    ),
-    (
-        ("input", "target"),  # BIG-bench
-        ("inputs", "targets"),  # FLAN, P3
-        ("source", "target"),
-        ("prompt", "response"),
-        ("query", "response"),
-        ("question", "response"),  # OpenOrca
-        ("question", "answers"),  # SQuAD
-        ("question", "answerkey"),  # ARC, CommonsenseQA
-        ("question", "label"),  # BoolQ and COPA in SuperGLUE
-        ("ctx", "label"),  # HellaSwag
-        ("premise", "hypothesis", "label"),
-        ("sentence1", "sentence2", "label"),
-        ("question1", "question2", "label"),
-        ("document", "summary"),  # XSum
-        ("article", "highlights"),  # CNN/DailyMail
-    ),
-    (("input", "target_scores"),),  # BIG-bench's multiple choice
-)
-# These join a known shape's input wherever they are found.
-CONTEXT_COLUMNS = ("passage", "paragraph", "context", "article", "story", "premise")
-CHOICE_COLUMNS = ("choices", "options", "endings", "candidates", "answer_choices")
-ONE_CHOICE = re.compile(r"(?:(?:option|choice)_?)?[a-j]|(?:option|choice)_?\d")
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
-# Columns that describe a row, and are no part of its question.
-BOOKKEEPING = re.compile(r"(.*_)?(u?u?id|idx|index|url|split|source|category|subject)|guid|unnamed.*|")
-
-ANSWER_COLUMNS = {shape[-1] for group in KNOWN_SHAPES for shape in group}
 MAX_EXAMPLE_BYTES = 1_000_000
 PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{([^{}]+)\}")
-NAME_THEM = "stream.input=COLUMN and stream.output=COLUMN, or give a stream.template"
 
 Record = Mapping[str, Any]
 
@@ -113,10 +72,12 @@ class Shape:
             raise UserError(f"{where}: '{self.inputs[0]}' is empty. Fill it in, or delete the row.")
 
         for column in reversed(self.context):
-            if (context := as_prose(record[column], column, where, required=False)) not in text:
+            context = as_prose(record[column], column, where, required=False)
+            # A file of whole prompts may keep their parts too. A word or two can be in the text by chance.
+            if not (text.startswith(context) or (context in text and len(context.split()) > 2)):
                 text = _lines(context, text)
         if self.template is None and (choices or self.choices):
-            listed = lettered(choices) or _lines(*(_optional(record, column, where) for column in self.choices))
+            listed = lettered(choices) or as_prose(record[self.choices[0]], self.choices[0], where, required=False)
             if not (listed in text or _lists_by_letter(text, choices)):
                 text = _lines(text, listed)
         if self.history and (earlier := _earlier_turns(record[self.history[0]], where)):
@@ -174,85 +135,6 @@ class Shape:
         return Row(where, instruction, transcript(turns[first:last]), references, (), last + 1 < len(turns))
 
 
-def named_columns(task: OwnTaskSettings) -> tuple[str, ...]:
-    """Those that the user named: the input's, then the answer's."""
-    return (*_named_inputs(task), *([column_key(task.output)] if task.output else []))
-
-
-def fitting_shapes(columns: Collection[str], task: OwnTaskSettings) -> list[Shape]:
-    given, output = _named_inputs(task), column_key(task.output) if task.output else None
-    instruction = "instruction" if "instruction" in columns and not given and output != "instruction" else None
-    chats = [name for name in CHAT_COLUMNS if name in columns and set(named_columns(task)) <= {name}]
-    for group in KNOWN_SHAPES:
-        pairs = dict.fromkeys((given or known[:-1], output or known[-1]) for known in group)
-        shapes = [
-            _with_companions(Shape(inputs, answer, instruction, task.template), columns, is_named=bool(given))
-            for inputs, answer in pairs
-            if answer not in inputs and all(column in columns for column in (*inputs, answer))
-        ]
-        if shapes:
-            return shapes
-        if chats:
-            return [Shape((), name, system=("system",) if "system" in columns else ()) for name in chats]
-    # Alpaca leaves out an empty input. But a column that we do not know may be the input under another name.
-    for answer in [output] if output else ["output", "response"]:
-        shape = _with_companions(Shape(("input",), answer, instruction), columns, is_named=False)
-        if instruction and answer in columns and all(c in shape.columns or BOOKKEEPING.fullmatch(c) for c in columns):
-            return [shape]
-    return []
-
-
-def choose_shape(columns: Collection[str], task: OwnTaskSettings, where: str) -> Shape:
-    shapes = fitting_shapes(columns, task)
-    if not shapes:
-        raise UserError(f"{where} lacks a column: it has {', '.join(list(columns)[:20])}.\n{wanted_columns(task)}")
-    if len(shapes) > 1:
-        options = " or as ".join("/".join(shape.columns) for shape in shapes)
-        raise UserError(f"{where} could be read as {options}. Choose with {NAME_THEM}.")
-    return shapes[0]
-
-
-def wanted_columns(task: OwnTaskSettings, is_table: bool = False) -> str:
-    by_position = " Without a header, a COLUMN is its position, from 0." if is_table else ""
-    if named := [f"{key} {getattr(task, key)!r}" for key in ("input", "template", "output") if getattr(task, key)]:
-        return f"The task is set to read {' and '.join(named)}; name its columns with {NAME_THEM}.{by_position}"
-    return f"Call the columns input and output, or text and label; or name them with {NAME_THEM}.{by_position}"
-
-
-def belongs_in_a_prompt(column: str) -> bool:
-    return column in ("instruction", "system", "system_prompt", "history", *CONTEXT_COLUMNS, *CHOICE_COLUMNS)
-
-
-def _named_inputs(task: OwnTaskSettings) -> tuple[str, ...]:
-    if task.template is None:
-        return (column_key(task.input),) if task.input else ()
-    names = tuple(dict.fromkeys(column_key(m[1]) for m in PLACEHOLDER.finditer(task.template) if m[1]))
-    if not names:
-        raise UserError(f"The template {task.template!r} names no column. Write one in braces, as in {{text}}.")
-    return names
-
-
-def _with_companions(shape: Shape, columns: Collection[str], is_named: bool) -> Shape:
-    """An input that the user has named gets nothing added."""
-    if is_named:
-        in_template = shape.inputs if shape.template else ()
-        return replace(shape, choices=tuple(name for name in CHOICE_COLUMNS if name in in_template)[:1])
-
-    def found(*names: str) -> tuple[str, ...]:
-        return tuple(name for name in names if name in columns and name not in shape.columns)
-
-    # In a table of texts and labels, `system` or `history` is likelier to describe the text.
-    is_labelled = shape.output == "label"
-    one_each = found(*sorted(filter(ONE_CHOICE.fullmatch, columns))) if shape.inputs == ("question",) else ()
-    return replace(
-        shape,
-        system=found("system_prompt", *(["system"] if shape.instruction else []))[:1],
-        history=() if is_labelled else found("history"),
-        context=found(*CONTEXT_COLUMNS, *(["question"] if is_labelled else [])),
-        choices=found(*CHOICE_COLUMNS)[:1] or (one_each if len(one_each) > 1 and one_each[0][-1] in "a01" else ()),
-    )
-
-
 def _scores(record: Record, where: str) -> dict[str, float]:
     try:
         return {choice: float(score) for choice, score in unpacked(record["target_scores"]).items()}
@@ -262,9 +144,9 @@ def _scores(record: Record, where: str) -> dict[str, float]:
 
 def _earlier_turns(history: Any, where: str) -> list[Turn]:
     history = unpacked(history)
-    if isinstance(history, list):
+    if isinstance(history, list) and not all(isinstance(item, str) for item in history):
         return turns_of(history, "history", where)
-    text = as_text(history, "history", where, required=False)
+    text = as_prose(history, "history", where, required=False)
     return [("History", text)] if text else []
 
 

@@ -5,21 +5,24 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable
+from decimal import Decimal
 
 from cl_sweep.data.own.shapes import Row
+from cl_sweep.data.own.values import LETTERS
 from cl_sweep.data.tasks import input_key
-from cl_sweep.metrics.matching import folded
+from cl_sweep.metrics.matching import folded, option_letter
 
 DISTINCT_ANSWERS_KEPT = 2000
 SAMPLED_ROWS = 10_000
 
-PADDED_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)\.\d*0", re.ASCII)  # 3.0 and 2.50, but not 007
+# 3.0, 2.50 and NumPy's 1.000e+00, but not 007.
+PADDED_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)\.\d*0|\d(?:\.\d+)?[eE][-+]\d\d)", re.ASCII)
 _NUMBER = r"[-\u2212]?\$?\d[\d,]*(?:[./]\d+)?"
 _CONCLUSION = r"(?:(?i:answer(?: is|:| is:))\s*|\\boxed\{)"
 TRAITS = {
     name: re.compile(pattern)
     for name, pattern in {
-        "number": r"\A-?(?:(?:0|[1-9]\d*)(?:\.\d+)?)\Z",
+        "number": r"\A-?\d+(?:\.\d+)?(?:[eE][-+]\d\d)?\Z",
         "leading zero": r"\A0\d+\Z",
         "final number": rf"####\s*{_NUMBER}|{_CONCLUSION}[$*]*{_NUMBER}[^\w\\]*\Z",
         "conclusion": rf"####\s*\S[^\n]*\Z|\w.*{_CONCLUSION}[^\n]{{1,60}}\Z|\s{_NUMBER}\.?\Z",
@@ -34,7 +37,10 @@ WORD = re.compile(r"[^\W_]+")
 
 def plain_number(text: str) -> str:
     """Without the zeros that a spreadsheet or pandas puts after the point."""
-    return text.rstrip("0").removesuffix(".") if PADDED_NUMBER.fullmatch(text) else text
+    if not PADDED_NUMBER.fullmatch(text):
+        return text
+    whole, _, decimals = f"{Decimal(text):f}".partition(".")
+    return f"{whole}.{decimals.rstrip('0')}".removesuffix(".")
 
 
 class Survey:
@@ -78,4 +84,6 @@ def _ways_to_name_a_choice(answer: str, choices: tuple[str, ...]) -> list[str]:
     ways = ["text"] if folded(plain_number(answer)) in (folded(plain_number(choice)) for choice in choices) else []
     if re.fullmatch(r"-?[0-9]{1,3}", number := plain_number(answer)):
         ways += ["index", *(f"from_{first}" for first in (0, 1) if 0 <= int(number) - first < len(choices))]
-    return ways
+    if option_letter(answer) in tuple(LETTERS[: len(choices)]):
+        ways.append("letter")
+    return ways or ["no choice"]

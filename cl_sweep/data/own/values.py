@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from contextlib import suppress
+from itertools import cycle
 from string import ascii_uppercase
 from typing import Any
 
@@ -66,18 +67,20 @@ def unpacked(value: Any) -> Any:
 
 def choices_of(value: Any, column: str, where: str) -> tuple[list[str], list[str]]:
     """The choices, and the names that the file has for them, if any. There are none in a plain text."""
-    value, names = unpacked(value), []
+    value = unpacked(value)
     if isinstance(value, dict):  # ARC's two lists, or a choice for each name
-        names, value = (
-            (value["label"], value["text"]) if {"label", "text"} <= value.keys() else (value, [*value.values()])
-        )
-    if not isinstance(value, list):
-        return [], []
-    if value and all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in value):
-        names, value = [item["label"] for item in value], [item["text"] for item in value]
-    if len(value) > len(LETTERS):
+        names, texts = (value["label"], value["text"]) if _is_labelled(value) else (value.keys(), value.values())
+    elif isinstance(value, list) and all(map(_is_labelled, value)):
+        names, texts = [item["label"] for item in value], [item["text"] for item in value]
+    else:
+        names, texts = [], value if isinstance(value, list) else []
+    if len(texts) > len(LETTERS):
         raise UserError(f"{where}: '{column}' has more choices than there are letters. Put them into the input.")
-    return [as_text(item, column, where) for item in value], [as_text(name, column, where) for name in names]
+    return [as_text(text, column, where) for text in texts], [as_text(name, column, where) for name in names]
+
+
+def _is_labelled(value: Any) -> bool:
+    return isinstance(value, dict) and {"label", "text"} <= value.keys()
 
 
 def lettered(choices: list[str]) -> str:
@@ -85,37 +88,32 @@ def lettered(choices: list[str]) -> str:
 
 
 def is_chat(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and isinstance(value[0], dict)
-        and bool(value[0].keys() & {"role", "from"})
-    )
+    return isinstance(value, list) and any(map(_is_turn, value[:1]))
 
 
 def turns_of(value: Any, column: str, where: str) -> list[Turn]:
     """OpenAI's role and content, ShareGPT's from and value, or Alpaca's pairs of a question and its answer."""
-    turns = []
-    for item in value if isinstance(value, list) else [None]:
-        if isinstance(item, list) and len(item) == 2:
-            turns += [("User", as_text(item[0], column, where)), ("Assistant", as_text(item[1], column, where))]
-            continue
-        if not is_chat([item]):
-            raise UserError(
-                f'{where}: \'{column}\' should be a list of turns, such as {{"role": "user", "content": "Hi"}}.'
-            )
-        role, content = (
-            str(item.get("role") or item.get("from")).strip().lower(),
-            item.get("content", item.get("value")),
+    if isinstance(value, list) and all(map(_is_turn, value)):
+        return [_turn(item, column, where) for item in value]
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        texts = (as_text(text, column, where) for pair in value for text in pair)
+        return list(zip(cycle(("User", "Assistant")), texts, strict=False))
+    raise UserError(f"""{where}: '{column}' should be a list of turns, such as {{"role": "user", "content": "Hi"}}.""")
+
+
+def _is_turn(item: Any) -> bool:
+    return isinstance(item, dict) and ("role" in item or "from" in item)
+
+
+def _turn(item: dict[str, Any], column: str, where: str) -> Turn:
+    role, content = str(item.get("role") or item.get("from")).strip().lower(), item.get("content", item.get("value"))
+    parts = content if isinstance(content, list) else [{"text": content}]
+    if role not in ROLES or item.get("tool_calls") or not all(isinstance(p, dict) and "text" in p for p in parts):
+        raise UserError(
+            f"{where}: a turn of '{role}' in '{column}' cannot be read. "
+            "Keep only text, from the system, the user and the assistant."
         )
-        parts = content if isinstance(content, list) else [{"text": content}]
-        if role not in ROLES or item.get("tool_calls") or not all(isinstance(p, dict) and "text" in p for p in parts):
-            raise UserError(
-                f"{where}: a turn of '{role}' in '{column}' cannot be read. "
-                "Keep only text, from the system, the user and the assistant."
-            )
-        turns.append((ROLES[role], "\n".join(as_text(part["text"], column, where) for part in parts)))
-    return turns
+    return ROLES[role], "\n".join(as_text(part["text"], column, where) for part in parts)
 
 
 def transcript(turns: list[Turn]) -> str:
