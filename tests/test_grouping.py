@@ -63,6 +63,16 @@ def test_a_key_that_an_identity_leaves_out_at_its_default_has_its_column_too(tab
     assert "s baseline 2 null 50.00" in output and 's m {"a": 5, "b": 1} 6 60.00' in output
 
 
+def test_an_earlier_winner_gets_a_row_of_its_own_and_a_second_baseline_needs_a_choice(tables):
+    for method, lr, op in (("baseline", 1, 50), ("m", 2, 55), ("m", 3, 60)):
+        tables.runs.add(method, op, settings={"train.lr": lr})
+    tables.of_runs()
+    assert tables.rows("comparisons", "method", "difference") == [["m [train.lr=2]", 5], ["m [train.lr=3]", 10]]
+    tables.runs.add("baseline", 58, settings={"train.lr": 4})
+    assert "No comparison for m [train.lr=2]; m [train.lr=3]" in tables.of_runs()
+    assert "m [train.lr=3] cannot tell +2.00" in tables.of_runs("--baseline", "baseline [train.lr=4]")
+
+
 def test_a_method_may_be_tuned_for_each_stream(tables):
     for stream, lr in (("s", 0.01), ("t", 0.1)):
         tables.runs.add("baseline", 50, stream=stream)

@@ -291,6 +291,8 @@ def test_the_latex_compiles(tables, real, tmp_path):
     text = HEADER + "".join(
         scores(name, order, stream=AWKWARD[2].replace(",", "")) for name in ["baseline", *AWKWARD] for order in (1, 2)
     )
+    # A second stream and unequal seeds bring names into column titles and headings.
+    text += scores("baseline", stream="a_&", seed="#1") + scores("baseline", stream="a_&") + scores("m", stream="a_&")
     tables(real.output_dir, write(tmp_path / "scores.csv", text), "--published")
     documents = list(tables.out.glob("*/tables.tex"))
     assert len(documents) == 2

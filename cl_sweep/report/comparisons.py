@@ -77,8 +77,8 @@ def baseline_rows(group: Group, wanted: str | None) -> list[Row]:
 
 def against_baseline(group: Group, question: Question) -> list[Comparison]:
     baselines = baseline_rows(group, question.baseline)
+    choices = listed(f"'{row.label}'" for row in baselines)
     if len({method_key(row.first) for row in baselines}) > 1:
-        choices = listed(f"'{row.label}'" for row in baselines)
         if question.baseline:
             raise UserError(f"--baseline {question.baseline} could be any of {choices}. Give one of these.")
         group.problems.append(f"No comparison: choose the baseline with --baseline from {choices}.")
@@ -90,6 +90,12 @@ def against_baseline(group: Group, question: Question) -> list[Comparison]:
         return row.stream, training_key(row.first) if is_swept else ""
 
     at = {place(row): row for row in baselines}
+    streams = {row.stream for row in baselines}
+    if alone := [row.label for row in group.rows if row.stream in streams and place(row) not in at]:
+        group.problems.append(
+            f"No comparison for {listed(alone, '; ')}: the baseline has several training settings, and not theirs. "
+            f"Choose one with --baseline from {choices}."
+        )
     return _compare([(row, at[place(row)]) for row in group.rows if at.get(place(row), row) is not row], question)
 
 

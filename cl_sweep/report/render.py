@@ -79,6 +79,7 @@ def as_latex(table: Table, setting: str) -> str:
         r"\begin{table}[htbp]",
         r"\centering",
         rf"\caption{{{_latex(caption[0].upper() + caption[1:])}}}",
+        r"\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{columns}}}",
         r"\toprule",

@@ -47,17 +47,19 @@ def training_key(run: Run) -> str:
 def swept_methods(runs: Sequence[Run]) -> set[str]:
     """The keys of the methods that were run on one stream with several training settings."""
     alike = bunch(runs, lambda run: (run.stream, method_key(run)))
-    return {method for (_, method), members in alike.items() if _is_trained_differently(members)}
+    return {method for (_, method), members in alike.items() if len(set(map(training_key, members))) > 1}
 
 
 def may_share_tables(settings: Sequence[Sequence[Run]]) -> bool:
-    """For sets of runs that differ in their training settings alone: has each method its own, as after tuning?"""
+    """For sets of runs that differ in their training settings alone.
+
+    In a plain sweep, all methods meet in one set. After tuning they do not, and separate tables could not compare them.
+    """
     if len(settings) > MAX_SETS_OF_TABLES:
         return True
-    runs = [run for members in settings for run in members]
-    streams = bunch(runs, lambda run: run.stream).values()
-    return any(map(_is_trained_differently, streams)) and not swept_methods(runs)
-
-
-def _is_trained_differently(runs: Sequence[Run]) -> bool:
-    return len(set(map(training_key, runs))) > 1
+    by_stream = [bunch(runs, lambda run: run.stream) for runs in settings]
+    for stream in {stream for of_setting in by_stream for stream in of_setting}:
+        met = [set(map(method_key, of_setting.get(stream, ()))) for of_setting in by_stream]
+        if set.union(*met) not in met:
+            return True
+    return False

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -16,6 +17,8 @@ from cl_sweep.report.table import NO_VALUE, Mark, Table, with_spread
 from cl_sweep.report.tables.summaries import tuned_values
 from cl_sweep.store.folder import slug
 
+MAX_TASKS_WITH_SPREAD = 8  # more would not fit on a page
+
 
 @dataclass(frozen=True)
 class Column:
@@ -23,6 +26,7 @@ class Column:
     title: str
     measure: Measure
     order: str | None = None  # None: all of them
+    shows_spread: bool = True
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Layouts:
         notes = ["OP is the mean score over all tasks at the end, and BWT their mean change since they were learned."]
         if any(column.measure == "fwt" for column in columns):
             notes.append("FWT is zero-shot forward transfer.")
-        return self._table("by_stream", "Methods by stream", columns, [*notes, SPREAD_NOTE])
+        return self._table("by_stream", "Results by method", columns, [*notes, SPREAD_NOTE])
 
     def _by_order(self, streams: dict[str, list[Row]]) -> Table:
         measure, columns = self.ranking.question.measure, []
@@ -69,13 +73,15 @@ class Layouts:
             columns.append(Column(stream, "Mean", measure))
         notes = [
             "An order's cell is the mean ± sample standard deviation over its seeds. "
-            "The last column has those over the orders."
+            "Mean has those over the orders, or over the seeds of a single order."
         ]
         return self._table("by_order", f"{measure.upper()} by task order", columns, notes)
 
     def _by_task(self, name: str, stream: str, tasks: Sequence[str]) -> Table:
-        columns = [*(Column(stream, task, _final_score(task)) for task in tasks), Column(stream, "OP", "op")]
-        return self._table(name, "Final score by task", columns, [SPREAD_NOTE])
+        fits = len(tasks) <= MAX_TASKS_WITH_SPREAD
+        columns = [Column(stream, task, _final_score(task), shows_spread=fits) for task in tasks]
+        notes = [SPREAD_NOTE] if fits else [SPREAD_NOTE, "The CSV file has each task's standard deviation."]
+        return self._table(name, "Final score by task", [*columns, Column(stream, "OP", "op")], notes)
 
     def _table(self, name: str, title: str, columns: Sequence[Column], notes: list[str]) -> Table:
         streams, keys = list(dict.fromkeys(column.stream for column in columns)), self.group.tuned_keys
@@ -84,33 +90,40 @@ class Layouts:
         if len(streams) > 1:
             table.spanners = [""] * table.text_columns + [column.stream for column in columns]
         else:
-            table.title += f": {streams[0]}"
+            table.title += f" on {streams[0]}"
 
         blocks = [block for block in self.blocks if block.stream in streams]
-        sections, records = bunch(blocks, lambda block: block.number), []
-        for number, side_by_side in sorted(sections.items()):
-            if len(sections) > 1:
+        parts, records = bunch(blocks, lambda block: block.number), []
+        for _, side_by_side in sorted(parts.items()):
+            if len(parts) > 1:
                 table.headings[len(table.rows)] = ". ".join(block.heading for block in side_by_side)
-            rows_of = {block.stream: block.rows for block in side_by_side}
-            cells = [self._cells(rows_of.get(column.stream, []), column) for column in columns]
-            methods = bunch((row for block in side_by_side for row in block.rows), lambda row: row.label)
-            for label, rows in methods.items():
-                shown = [_method_cell(rows), *(_setting_cell(rows, key) for key in keys)]
-                for column, of_column in zip(columns, cells, strict=True):
-                    cell = of_column.get(label)
-                    if cell:
-                        place = {"stream": column.stream, "method": label, "column": column.title, "block": number}
-                        records.append(place | vars(cell))
-                        if cell.mark:
-                            table.marks[len(table.rows), len(shown)] = cell.mark
-                    shown.append(with_spread(cell.mean, cell.std) if cell else NO_VALUE)
-                table.rows.append(shown)
+            records += self._add_rows(table, side_by_side, columns)
+        table.values = pd.DataFrame(records)
 
-        if len(sections) > 1:
+        if len(parts) > 1:
             notes.append(BLOCKS_NOTE)
         if table.marks and any(advantage(row) for block in blocks for row in block.rows):
             notes.append("A method that has all tasks at once, or is told the task at test time, is not ranked.")
-        return replace(table, values=pd.DataFrame(records))
+        return table
+
+    def _add_rows(self, table: Table, blocks: Sequence[Block], columns: Sequence[Column]) -> list[dict[str, Any]]:
+        """`blocks` has at most one for each stream. Returns a record of each cell, for the CSV file."""
+        rows_of = {block.stream: block.rows for block in blocks}
+        cells = [self._cells(rows_of.get(column.stream, []), column) for column in columns]
+        records = []
+        for label, rows in bunch((row for block in blocks for row in block.rows), lambda row: row.label).items():
+            shown = [_method_cell(rows), *(_setting_cell(rows, key) for key in self.group.tuned_keys)]
+            for column, of_column in zip(columns, cells, strict=True):
+                if not (cell := of_column.get(label)):
+                    shown.append(NO_VALUE)
+                    continue
+                if cell.mark:
+                    table.marks[len(table.rows), len(shown)] = cell.mark
+                shown.append(with_spread(cell.mean, cell.std if column.shows_spread else None))
+                place = {"stream": column.stream, "method": label, "column": column.title}
+                records.append(place | vars(cell) | {"block": blocks[0].number})
+            table.rows.append(shown)
+        return records
 
     def _cells(self, rows: Sequence[Row], column: Column) -> dict[str, Cell]:
         """By label."""
