@@ -96,7 +96,7 @@ def _forgetting(rows: Sequence[Row]) -> Figure:
         stages, (scores, spread) = _stages(row), _scores(row)
         x = np.arange(len(stages))
         for at, task in enumerate(tasks):
-            learned = stages.index(task)
+            learned = at + len(stages) - len(tasks)
             lines[task] = curve(panel, x[learned:], scores[learned:, at], spread[learned:, at], colours[at], size=dots)
             if not np.isnan(scores[:learned, at]).all():
                 panel.plot(x[: learned + 1], scores[: learned + 1, at], ".:", color=colours[at], ms=3, lw=1)
