@@ -1,8 +1,9 @@
 import pytest
+from helpers import refusal, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cl_sweep.metrics import backward_transfer, exact_match, overall_performance, rouge_l, rouge_l_unicode
+from cl_sweep.metrics import backward_transfer, exact_match, overall_performance, rouge_l, rouge_l_unicode, score_answer
 
 scores = st.floats(0, 100)
 matrices = st.integers(2, 6).flatmap(
@@ -60,3 +61,86 @@ def test_a_right_answer_scores_100_in_any_script(answer):
 def test_partial_answers_in_other_scripts():
     assert rouge_l_unicode("今天很好", ["今天天气很好"]) == pytest.approx(80)
     assert rouge_l_unicode("ДОБРЫЙ вечер!", ["Добрый день"]) == pytest.approx(50)
+
+
+@pytest.mark.parametrize(
+    ("metric", "output", "reference", "score"),
+    [
+        *[
+            ("choice", output, "B\nA reason.", 100)
+            for output in ("B", " (B) pun", "B. Other", "b)", "b", "**B**", "B中")
+        ],
+        *[("choice", output, "A", 0) for output in ("B\nA", "", "Answer: A", "a cat", "A's", "AB", "A1")],
+        ("choice", "true", "True", 100),
+        *[("final_number", output, "2 + 3 = 5\n#### 1,200", 100) for output in ("$1200.00.", "1 or 1,200", "1.2e3")],
+        ("final_number", "#### 1200\nQ: 7", "1200", 100),
+        *[("final_number", output, "-5", 100) for output in ("x = -5", "\u22125", "-$5", "(-5)")],
+        *[("final_number", output, "-5", 0) for output in ("5", "10-5", "", "-5 and 6", "-50")],
+        *[("final_number", output, "0.5", 100) for output in ("1/2", ".5", "It is 0.50")],
+        ("final_number", "1,2,3", "3", 100),
+        ("final_number", "1/0", "0", 100),
+        ("final_number", "9" * 5000, "9", 0),
+        ("final_number", "wednesday", "Wednesday", 100),
+        ("final_number", "Friday", "Wednesday", 0),
+        ("token_f1", "The cat, sat!", "a cat sat down", 80),
+        ("token_f1", "cat cat", "cat dog", 50),
+        ("token_f1", "", "cat", 0),
+        ("token_f1", "The", "an", 100),
+        ("identical", "8.0", "8", 0),
+        ("identical", "a", "A", 0),
+        ("exact_match_no_punctuation", "Society  Culture.", "Society & Culture", 100),
+        ("edit_similarity", "return x + 1", "return y + 10", 88),
+        ("edit_similarity", "f ( 0 , 'a' , '' )", "f ( <NUM_LIT> , '<STR_LIT:a>' , '<CHAR_LIT>' )", 100),
+        ("edit_similarity", "", "<STR_LIT>", 0),
+        ("rouge_l_trace", "a b", "a b a c", 80),
+        ("rouge_l_trace", "A B", "a b", 0),
+        ("rouge_l_trace", ".", "a", 0),
+        ("rouge_l_trace", "a " + "x " * 1500, "a", 100 * 2 / 3),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_worked_values(metric, output, reference, score):
+    assert score_answer(metric, output, [reference]) == pytest.approx(score, abs=1e-5)
+
+
+def test_sari():
+    assert score_answer("sari", "a b e", ["a b f"], "a b c d") == pytest.approx(75)
+    assert score_answer("sari", "A b, f", ["a b , f"], "a b c d") == 100
+    # The example in the documentation of Hugging Face's metric.
+    references = ["About 95 species are currently known .", "About 95 species are now accepted ."]
+    references.append("95 species are now accepted .")
+    found = score_answer("sari", "About 95 you now get in .", references, "About 95 species are currently accepted .")
+    assert found == pytest.approx(26.9536, abs=1e-4)
+
+
+OWN = """
+def lengths(output, references, source):
+    return 100.0 * min(len(source), len(references[0]) * 3) / 12
+def share(output, references): return 1.0
+def too_much(output, references): return 101
+def broken(output): return 0
+"""
+
+
+def own_metric(tmp_path, name):
+    write(tmp_path / "conf" / "my_metrics.py", OWN)
+    write(tmp_path / "tasks" / "t" / "train.csv", "input,output\n" + "".join(f"six {n}0,four{n}\n" for n in range(6)))
+    stream = write(tmp_path / "stream.yaml", f"path: tasks\nmetric: {{_target_: my_metrics.{name}}}\n")
+    return "--config-dir", tmp_path / "conf", "stream=files", f"stream.path={stream}", "method=none"
+
+
+def test_a_users_own_metric_scores_the_run_and_its_code_is_part_of_the_identity(study, tmp_path):
+    arguments = own_metric(tmp_path, "lengths")
+    first = study.run(*arguments)
+    assert first.result["op"] == 50
+    write(tmp_path / "conf" / "my_metrics.py", OWN + "# edited")
+    assert study.run(*arguments).result["hash"] != first.result["hash"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("share", "multiply it by 100"), ("too_much", "gave 101"), ("broken", "TypeError"), ("absent", "Cannot import")],
+)
+def test_a_faulty_metric_is_refused_before_training(study, tmp_path, capsys, monkeypatch, name, words):
+    monkeypatch.setattr("cl_sweep.train.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
+    assert words in refusal(capsys, study.arguments(*own_metric(tmp_path, name)))

@@ -53,6 +53,7 @@ class PiecewiseAttention:
 
     def __init__(self, gather: Tensor, masks: list[Tensor]) -> None:
         self.gather, self.masks = gather, masks
+        self.grouped_masks: list[Tensor] = []
 
     @classmethod
     def of(cls, layout: Layout, device: torch.device, window: int | None) -> "PiecewiseAttention":
@@ -67,16 +68,21 @@ class PiecewiseAttention:
         return cls(to_device(np.concatenate(keys), device), masks)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key_heads, group = key.shape[1], query.shape[1] // key.shape[1]
+        if not self.grouped_masks:
+            self.grouped_masks = [mask.repeat_interleave(group, dim=0) for mask in self.masks]
+        # The query heads that share a key head become one longer sequence, which the kernel takes in larger blocks.
         # In fp32 whatever the model's precision: a CPU's bf16 attention is several times slower, above all backwards.
-        queries = query[None].float().split([mask.shape[0] for mask in self.masks], dim=1)
+        grouped = query.unflatten(1, (key_heads, group)).transpose(0, 1).flatten(1, 2).float()
+        queries = grouped[None].split([len(mask) for mask in self.grouped_masks], dim=2)
         keys, values = (
             part.float().index_select(0, self.gather)[None].split([mask.shape[1] for mask in self.masks], dim=1)
             for part in (key, value)
         )
         outputs = [
-            scaled_dot_product_attention(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=mask, enable_gqa=True
-            ).transpose(1, 2)
-            for q, k, v, mask in zip(queries, keys, values, self.masks, strict=True)
+            scaled_dot_product_attention(q, k.transpose(1, 2), v.transpose(1, 2), attn_mask=mask)[0]
+            .unflatten(1, (-1, group))
+            .transpose(0, 1)
+            for q, k, v, mask in zip(queries, keys, values, self.grouped_masks, strict=True)
         ]
-        return torch.cat(outputs, dim=1).squeeze(0).to(query.dtype)
+        return torch.cat(outputs).flatten(1, 2).to(query.dtype)

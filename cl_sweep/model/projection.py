@@ -22,7 +22,9 @@ class Update(NamedTuple):
         if self.keep is None:
             ranks = x @ self.A.flatten(0, 1).t()
         else:
-            ranks = torch.bmm(self.A, (x * self.keep).transpose(1, 2)).flatten(0, 1).t()
+            # A CPU multiplies by booleans one at a time.
+            kept = self.keep.view(torch.uint8).to(x.dtype).mul_(x) if x.is_cpu else x * self.keep
+            ranks = torch.bmm(self.A, kept.transpose(1, 2)).flatten(0, 1).t()
         return output.addmm_(ranks, self.B.t()) if output.dtype == x.dtype else output.add_(ranks @ self.B.t())
 
 

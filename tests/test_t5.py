@@ -1,0 +1,128 @@
+"""Encoder-decoder models, and the models that are refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from helpers import LEARNS, Study, options_in, refusal, settings_of
+from interruptions import run_in_pieces
+from models import EOS, answer_tokens, demo_prompts, learner_for, save_model
+from peft import AutoPeftModelForSeq2SeqLM
+from test_learner import DEVICES, assert_same, gradient, mixed_batch
+from tokenizers.processors import TemplateProcessing
+
+import cl_sweep
+from cl_sweep.data.streams import Sources
+from cl_sweep.errors import UserError
+from cl_sweep.model.files import fetch_model
+from cl_sweep.model.loading import load_tokenizer
+from cl_sweep.train.build import build_encoder
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    folder = save_model("t5", tmp_path_factory.mktemp("t5"))
+    tokenizer = load_tokenizer(folder)  # T5's ends every text with eos
+    eos = tokenizer.eos_token
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"$A {eos}", special_tokens=[(eos, EOS)])
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_loss_gradients_and_outputs_equal_those_of_transformers_for_each_example_alone(t5, device):
+    learner = learner_for(t5, "lora.dropout=0", f"compute.device={device}", "model.precision=fp32")
+    batch, model, total = mixed_batch(), learner.adapter.model, 0
+    ours, outputs = gradient(learner, batch), learner.generate_tokens(batch)
+    learner.adapter.gradient.zero_()
+    for item, output in zip(batch, outputs, strict=True):
+        prompt, answer = (torch.tensor([ids], device=learner.device) for ids in (item.prompt, item.answer))
+        total += model(input_ids=prompt, labels=answer).loss * len(item.answer)
+        options = {"max_new_tokens": item.max_new_tokens, "decoder_start_token_id": 0, "eos_token_id": EOS}
+        assert output == [
+            token for token in model.generate(input_ids=prompt, **options)[0, 1:].tolist() if token != EOS
+        ]
+    (loss := total / sum(len(item.answer) for item in batch)).backward()
+    assert_same(ours, (loss.item(), learner.adapter.gradient))
+
+
+def test_q_and_v_of_all_three_attentions_are_adapted_and_their_masks_survive_a_split(t5):
+    targets = "lora.targets=[q,k,v,o,wo]"
+    assert len(learner_for(t5).adapter.layer_names) == 2 * 3 * 2
+    assert all(".block.1." in name for name in learner_for(t5, "lora.layers=1").adapter.layer_names)
+    whole, split = (learner_for(t5, "lora.dropout=0.3", targets, f"compute.micro_batch_size={n}") for n in ("null", 2))
+    assert_same(gradient(split, mixed_batch()), gradient(whole, mixed_batch()))
+    assert gradient(whole, mixed_batch(), seed=1)[0] != gradient(whole, mixed_batch())[0]
+
+
+def test_the_prompt_ends_in_eos_and_the_answer_stands_alone(t5):
+    settings, tokenizer = settings_of("data.max_input_tokens=99"), load_tokenizer(t5)
+    task = Sources().load(settings, Sources().checksums(settings))[0]
+    [row, *_], [item, *_] = task.train, build_encoder(settings, tokenizer, t5).encode_task(task).train
+    assert list(item.prompt) == tokenizer(f"{task.instruction}\n{row.input}\nAnswer:").input_ids
+    assert list(item.answer) == tokenizer(row.references[0]).input_ids and item.answer[-1] == item.prompt[-1] == EOS
+
+
+# The others differ from one of these in their timing or their arithmetic on the weights alone.
+USING_THE_MODEL = "gate,forecast,forever,ewc,lwf,migu,moelora,sapt,ssr,sure,derpp,mir,magmax,joint"
+
+
+def test_the_methods_and_cues_run(t5, study):
+    assert set(USING_THE_MODEL.split(",")) < options_in("method")
+    small = ("stream.orders=[[mood,place]]", "train.limit=12", "eval.limit=2", "data.holdout=4", "memory.fraction=0.2")
+    runs = study.sweep(f"model.path={t5}", f"method={USING_THE_MODEL}", *small, "method.input_characters=8")
+    assert len(runs) == 14 and all(run.result["provenance"]["path"] == "encoder-decoder" for run in runs)
+    [gate] = [run for run in runs if run.result["method"] == "gate"]
+    assert any(step.get("cue_kl", 0) > 0 and "cue_perf" in step for step in gate.steps)
+
+
+def test_a_run_resumes_exactly_and_plain_peft_loads_its_adapter(t5, study, tmp_path, monkeypatch):
+    options = (f"model.path={t5}", *LEARNS[2:5], "stream.orders=[[place,mood]]", "method=olora", "schedule=gate")
+    run = study.run(*options)
+    assert run_in_pieces(Study(tmp_path / "other"), monkeypatch, options, pieces=7).essence() == run.essence()
+    final = run.predictions["after-02/02-mood.jsonl"]
+    prompts, budget = demo_prompts("mood", final), answer_tokens("mood") - 1
+    model, tokenizer = AutoPeftModelForSeq2SeqLM.from_pretrained(run.path / "adapter").eval(), load_tokenizer(t5)
+    tokens = [
+        model.generate(input_ids=tokenizer(text, return_tensors="pt").input_ids, max_new_tokens=budget)
+        for text in prompts
+    ]
+    outputs = [tokenizer.decode(ids[0, 1:], skip_special_tokens=True).strip() for ids in tokens]
+    assert outputs == [row["output"] for row in final] == cl_sweep.load_model(run.path).generate(prompts, budget)
+    with model.disable_adapter():
+        untrained = model.generate(
+            input_ids=tokenizer(prompts[0], return_tensors="pt").input_ids, max_new_tokens=budget
+        )
+    assert untrained.tolist() != tokens[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "bert"}, "an encoder, which sees"),
+        ({"model_type": "bart"}, "other than T5"),
+        ({"model_type": "vit"}, "no language model"),
+        ({"model_type": "novel"}, "lacks this architecture"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "remote code is never run"),
+    ],
+)
+def test_an_unusable_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch, config, words):
+    asked = []
+
+    def download(name, revision, allow_patterns):
+        asked.extend(allow_patterns)
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(UserError, match=words):
+        fetch_model(settings_of("model.path=nobody/nothing").model, tmp_path)
+    assert "config.json" in asked and not any("safetensors" in name or ".bin" in name for name in asked)
+
+
+def test_an_encoder_in_a_folder_is_refused_too(t5, study, tmp_path, capsys):
+    folder = shutil.copytree(t5, tmp_path / "bert")
+    transformers.BertConfig().save_pretrained(folder)
+    assert "an encoder" in refusal(capsys, study.arguments(f"model.path={folder}"))
