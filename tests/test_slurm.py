@@ -160,39 +160,25 @@ def test_frozen_jobs_survive_preemption_and_controls_wait_for_their_reference(cl
     assert sorted(run.reused for run in runs) == [False, True, True]  # the plug-in acts in the first task
 
 
-def test_runs_that_share_a_job_fail_alone_and_are_requeued_together(cluster, study, tmp_path):
-    grid = ("--config-dir", tmp_path / "conf", "method=held", "lambda=2,4,8")
-    sweep = study.arguments("-m", *grid, *ON_SLURM, "launcher.runs_per_gpu=3", "launcher.cpus=3", "launcher.gpus=1")
-    folders = [run.folder for run in plan(*grid[2:], f"output_dir={study.output_dir}", config_dirs=[grid[1]])]
-    for switch in ("hold-KlCue-2", "hold-KlCue-4", "fail-KlCue-8"):
-        (tmp_path / switch).touch()
+def test_a_run_that_shares_a_job_fails_alone_and_the_job_is_requeued_without_it(cluster, study, tmp_path):
+    grid = ("--config-dir", tmp_path / "conf", "method=held", "lambda=2,4")
+    sweep = study.arguments("-m", *grid, *ON_SLURM, "launcher.runs_per_gpu=2", "launcher.cpus=2", "launcher.gpus=1")
+    held, failing = (run.folder for run in plan(*grid[2:], f"output_dir={study.output_dir}", config_dirs=[grid[1]]))
+    switches = [write(tmp_path / name, "") for name in ("hold-KlCue-2", "fail-KlCue-4")]
 
     cluster.cl_sweep(*sweep)
-    [job] = {json.loads(folder.job_path.read_text())["id"] for folder in folders}
-    wait_for(lambda: folders[2].has_failed and all((tmp_path / f"working-KlCue-{n}").exists() for n in (2, 4)))
+    [job] = {json.loads(folder.job_path.read_text())["id"] for folder in (held, failing)}
+    wait_for(lambda: failing.has_failed and (tmp_path / "working-KlCue-2").exists())
     status = cluster.cl_sweep("status", study.output_dir).stdout
-    assert "2 running, 1 failed" in status and "broken on purpose" in status
+    assert "1 running, 1 failed" in status and "broken on purpose" in status
 
     cluster.call("scancel", "--signal=USR2", job)
-    for switch in ("hold-KlCue-2", "hold-KlCue-4", "fail-KlCue-8"):
-        (tmp_path / switch).unlink()
+    for switch in switches:
+        switch.unlink()
     wait_for(lambda: cluster.job(job) == ("FAILED", "1"))
-    assert all("Resuming at" in folder.log_path.read_text() for folder in folders[:2])
-    assert "2 finished, 1 failed" in cluster.cl_sweep("status", study.output_dir).stdout
-    on_slurm = [run.essence() for run in study.finished()]
-    assert on_slurm == [run.essence() for run in study.sweep(*grid, "lambda=2,4", "study=local")]
-
-
-def test_tune_is_one_submission(cluster, study):
-    tune = ("tune", *study.arguments(*ON_SLURM, "method=none", "train.lr=1e-6,2e-2", "train.limit=48", "eval.limit=12"))
-    assert "job 2  chooses the winners" in cluster.cl_sweep(*tune).stdout
-    assert "job " not in cluster.cl_sweep(*tune).stdout
-    assert "winners of `tune`: queued, job 2, pending" in cluster.cl_sweep("status", study.output_dir).stdout
-    wait_for(lambda: not cluster.call("squeue", "-h").stdout)
-    [final] = [run.result for run in study.finished() if run.path.parent.name == "tuned"]
-    assert (final["identity"]["train"]["lr"], final["identity"]["eval"]["split"]) == (0.02, "dev")
-    assert "at the edge" in (study.output_dir / "tuned" / "tuning" / "none.txt").read_text()
-    assert cluster.job("2")[0] == "COMPLETED" and not list(study.output_dir.glob("*/.choosing*"))
+    assert "Resuming at" in held.log_path.read_text() and failing.has_failed
+    [on_slurm] = study.finished()
+    assert on_slurm.essence() == study.run(*grid, "lambda=2", "study=local").essence()
 
 
 def test_what_slurm_refuses_or_cannot_start_is_explained(cluster, study):
@@ -216,14 +202,23 @@ def test_what_slurm_refuses_or_cannot_start_is_explained(cluster, study):
     )
 
 
-def test_runs_that_are_submitted_together_share_a_first_task_and_hold_no_gpu_meanwhile(cluster, study):
-    submitted = cluster.cl_sweep(*study.arguments("-m", *ON_SLURM, "method=none,gate", "launcher.gpus=1")).stdout
-    assert "job 1  animal with seed 42, the first task of 2 runs" in submitted
+def test_tune_is_one_submission_whose_runs_share_a_first_task_and_hold_no_gpu_meanwhile(cluster, study):
+    grid = ("method=ewc", "method.strength=1,1e9", "train.lr=2e-2", "train.limit=48", "eval.limit=12")
+    tune = ("tune", *study.arguments(*ON_SLURM, *grid, "launcher.gpus=1"))
+    submitted = cluster.cl_sweep(*tune).stdout
+    assert "job 1  animal with seed 42, the first task of 2 runs" in submitted and "job 3  chooses" in submitted
     assert "afterany:1" in cluster.call("squeue", "-h", "-t", "PENDING", "-j", "2", "-o", "%E").stdout
+    assert "job " not in cluster.cl_sweep(*tune).stdout
+    assert "winners of `tune`: queued, job 3, pending" in cluster.cl_sweep("status", study.output_dir).stdout
+
     wait_for(lambda: not cluster.call("squeue", "-h").stdout)
-    assert [run.reused for run in study.finished()] == [True, True]
-    on_slurm = [run.essence() for run in study.finished()]
-    assert on_slurm == [run.essence() for run in study.sweep("method=none,gate", "study=local")]
+    assert cluster.job("3")[0] == "COMPLETED" and not list(study.output_dir.glob("*/.choosing*"))
+    assert "at the edge" in (study.output_dir / "tuned" / "tuning" / "ewc.txt").read_text()
+    on_slurm = study.finished()
+    assert [run.reused for run in on_slurm] == [False, True, True]  # the winner, and then the grid
+    study.output_dir /= "local"
+    assert main(["tune", *study.arguments(*grid)]) == 0
+    assert [run.essence() for run in on_slurm] == [run.essence() for run in study.finished()]
 
 
 @pytest.mark.parametrize(
@@ -355,3 +350,29 @@ def test_when_a_job_requeues(study, monkeypatch, received, job, progress, requeu
         with pytest.raises(SystemExit, match=str(128 + received)):
             run_job([run])
     assert requeued == ["7"] * requeues
+
+
+def test_a_shared_job_resumes_what_is_still_its_own_and_gives_up_if_none_of_it_moves(study, monkeypatch):
+    runs = plan(f"output_dir={study.output_dir}", "seed=range(5)", "launcher.runs_per_gpu=5")
+    finished, failed, handed_on, *stopped = (run.folder for run in runs)
+    for run in runs:
+        write(run.folder.job_path, json.dumps({"id": "8" if run.folder == handed_on else "7"}))
+    write(finished.result_path, "{}")
+    failed.write_state("failed", "Its own fault.")
+    started, requeued, progress = [], [], iter([(False, False), (False, True), (False, False), (False, False)])
+
+    def run_on_workers(own, places, stop):
+        started.append([run.folder for run in own])
+        stop.handle(signal.SIGUSR2, None)
+        return [Outcome("interrupted", progressed=moved) for moved in next(progress)]
+
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    monkeypatch.setattr("cl_sweep.sweep.job.run_on_workers", run_on_workers)
+    monkeypatch.setattr("cl_sweep.sweep.cluster.job", lambda job_id: Job("RUNNING", "None", False, 1))
+    monkeypatch.setattr("cl_sweep.sweep.cluster.requeue", requeued.append)
+    for _ in range(4):
+        with pytest.raises(SystemExit):
+            run_job(runs)
+    assert started == [stopped] * 4 and requeued == ["7"] * 3
+    assert [run.folder.has_failed for run in runs] == [False, True, False, True, True]

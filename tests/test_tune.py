@@ -11,7 +11,7 @@ from cl_sweep.store.folder import FORMAT_VERSION
 from cl_sweep.sweep.compose import Composer
 from cl_sweep.sweep.grid import expand
 from cl_sweep.sweep.tuning.contests import plan_contests
-from cl_sweep.sweep.tuning.entries import TuneOptions
+from cl_sweep.sweep.tuning.entries import TuneOptions, entries_of
 from cl_sweep.sweep.tuning.ranking import Ranking
 from cl_sweep.train.execute import Outcome
 
@@ -161,8 +161,18 @@ def test_no_evaluated_row_of_an_own_task_is_in_the_holdout(study, tmp_path, caps
 
 
 def test_every_built_in_method_offers_a_valid_grid():
-    for contest in contests_of(f"method={','.join(options_in('method'))}", "data.holdout=8", "train.lr=1e-3"):
-        assert "train.lr=" in contest.candidates[0].finals[0].settings.method.default_grid
+    composer, methods = Composer(), options_in("method")
+    grid = expand(composer, [*QUICK, f"method={','.join(methods)}", "data.holdout=8"], multirun=True)
+    sizes = [len(entry.candidates) for entry in entries_of(composer, grid.points, TuneOptions())]
+    assert len(sizes) == len(methods) and min(sizes) == 4
+
+
+def test_a_group_that_changes_the_seed_is_not_tuned(study, tmp_path, capsys):
+    for seed in (1, 2):
+        write(tmp_path / "setup" / f"s{seed}.yaml", f"# @package _global_\nseed: {seed}")
+    assert "--each" in refusal(capsys, ["tune", "-cd", tmp_path, *study.arguments("method=none", "+setup=s1,s2")])
+    contests = contests_of("method=none", "+setup=s1,s2", config_dirs=[tmp_path], each=["setup"])
+    assert [contest.name for contest in contests] == ["method=none setup=s1", "method=none setup=s2"]
 
 
 def test_a_users_method_offers_a_grid_that_is_no_part_of_its_runs(study, tmp_path, capsys):

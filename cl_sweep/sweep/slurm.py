@@ -135,7 +135,8 @@ def follow(names: dict[RunFolder, str]) -> None:
         # A running run's line is repeated for each new task, not for each step.
         now = {status.folder.path: (status.state, status.detail.partition(",")[0]) for status in found}
         for status in found:
-            if shown and shown[status.folder.path] != now[status.folder.path]:
+            # The job that chooses the winners of `tune` removes its folder when it is done.
+            if shown and shown[status.folder.path] != now[status.folder.path] and status.folder.path.is_dir():
                 log.info("%s  %s  %s", status.state, names[status.folder], status.detail)
         if not any(status.is_active for status in found):
             return

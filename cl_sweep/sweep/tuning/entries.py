@@ -51,7 +51,6 @@ def entries_of(composer: Composer, points: Sequence[Point], options: TuneOptions
     named = zip(_names(groups), groups, strict=True)
     entries = [_entry(composer, name, members, options) for name, members in named]
     check_size(sum(len(entry.candidates) * (len(entry.repeats) + len(entry.ranked_on)) for entry in entries))
-
     return entries
 
 
@@ -80,11 +79,13 @@ def _names(groups: Sequence[Sequence[Point]]) -> list[str]:
         shared = dict(pair for pair in typed if all(pair in pairs for pairs in rest))
         constant.append({"method": first.settings.method.name} | shared)
     names = []
-    for own in constant:
+    for own, (first, *_) in zip(constant, groups, strict=True):
         rivals = [other for other in constant if other["method"] == own["method"]]
         keys = [key for key in own if key in METHOD_KEYS or any(other.get(key) != own[key] for other in rivals)]
         if own.get("schedule") in (None, "null"):
             keys = [key for key in keys if not key.startswith("schedule")]
+        if first.reference is None:
+            keys = [key for key in keys if not key.endswith(".match")]
         names.append(" ".join(f"{key}={own[key]}" for key in keys))
     return names
 
@@ -95,6 +96,11 @@ def _entry(composer: Composer, name: str, points: Sequence[Point], options: Tune
     typed = distinct(points, lambda point: spelling(_candidate_of(point)))
     candidates = list(map(_candidate_of, typed))
     first_repeat = [point for point in points if spelling(_repeat_of(point)) == spelling(repeats[0])]
+    if len({(point.settings.stream.name, point.settings.tasks, point.settings.seed) for point in first_repeat}) > 1:
+        raise UserError(
+            f"A group in the grid of {name} changes the stream, the order or the seed, so scores would not compare. "
+            "Keep its options apart with --each GROUP."
+        )
     is_typed = len(set(map(training_of, first_repeat))) > 1
     taken = {choice.key for point in points for choice in point.choices}
     axes = {key: axis for key, axis in _default_grid(composer, points[0]).items() if key not in taken}
