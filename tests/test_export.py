@@ -14,8 +14,9 @@ def private(tmp_path_factory):
     """Runs in which all that must not be published has the word 'secret' in it."""
     root = tmp_path_factory.mktemp("export")
     for task in "ab":
-        rows = "".join(f"secret {task} {row},secret{row % 2}\n" for row in range(20))
-        write(root / "secret data" / task / "train.csv", f"secret_column,label\n{rows}")
+        rows = "".join(f"secret {task} {row},secret{row % 2},secret {row}\n" for row in range(20))
+        write(root / "secret data" / task / "train.csv", f"secret_column,label,context\n{rows}")
+    write(root / "secret data" / "a" / "my secret rows.csv", f"secret_column,label,context\n{rows}")
     model = shutil.copytree(tiny_folder(settings_of().data.cache), root / "secret models" / "mine")
     study = Study(root / "secret outputs")
     stream = ("stream=files", f"stream.path={root / 'secret data'}", "stream.name=own", "stream.input=secret_column")
@@ -34,7 +35,11 @@ def test_an_export_has_no_text_weights_or_paths_and_gives_the_same_tables(privat
     assert not [name for name, content in exported.items() if b"secret" in content + name.encode()]
     for name, source in (("theirs", private), ("ours", tmp_path / "public")):
         assert main(["tables", str(source), "--out", str(tmp_path / name)]) == 0
-    assert files(tmp_path / "ours") == files(tmp_path / "theirs")
+    ours, theirs = files(tmp_path / "ours"), files(tmp_path / "theirs")
+    warnings, private_warnings = ours.pop("problems.txt"), theirs.pop("problems.txt")
+    assert ours == theirs and warnings.count(b"\n") == private_warnings.count(b"\n")
+    assert b"column context" in private_warnings and b"context" not in warnings
+    assert b"my secret rows.csv" in private_warnings
     assert main(["export", str(private), str(tmp_path / "public")]) == 0
     assert files(tmp_path / "public") == exported
 

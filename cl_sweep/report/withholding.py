@@ -11,7 +11,7 @@ SENTENCE_END = r"(?=\.(?:\s|$)|$)"
 FILE_ENDING = r"\.(?:[ct]sv|jsonl?|ndjson|txt|parquet|arrow|xlsx?|ya?ml|gz|zip)\b"
 # Names may hold spaces, so each of these rather takes too much than too little.
 PRIVATE_IN_A_WARNING = [
-    re.compile(rf"((?:the columns?|no task reads:) ).+?{SENTENCE_END}"),
+    re.compile(rf"((?:read the columns?|no task reads:) ).+?{SENTENCE_END}"),
     re.compile(r"""((?<!\w))(?:'.+?'|".+?"|“.+?”)(?!\w)"""),
     re.compile(rf"((?<![\w.)]))(?:~|\.\.?|[A-Za-z]:)?[/\\]\S.*?{SENTENCE_END}"),  # a path from a root
     re.compile(rf"(\b(?:in|of|from) )(?:(?! (?:in|of|from) )[^,:;])+?{FILE_ENDING}"),

@@ -69,7 +69,8 @@ def name_ticks(axes: Sequence[Axes], side: Literal["x", "y"], names: Sequence[Se
         if is_repeated:
             axis.set_ticks([])
         elif len(own) <= MAX_NAMED_TASKS + 1:
-            slant = {"rotation": 45 if len(own) < 10 else 70, "ha": "right", "rotation_mode": "anchor"}
+            angle = 45 if len(own) < 10 else 70
+            slant: dict[str, Any] = {"rotation": angle, "ha": "right", "rotation_mode": "anchor"}
             axis.set_ticks(range(len(own)), list(map(shortened, own)), **(slant if side == "x" else {}))
 
 
