@@ -21,6 +21,7 @@ from benchmarks.operations import count_operations
 from cl_sweep.model.decoder import Block
 from cl_sweep.model.graphs import bucket
 from cl_sweep.model.shelf import Shelf
+from cl_sweep.train.graph_trial import try_graphs
 
 
 @pytest.fixture(scope="module")
@@ -217,3 +218,25 @@ def test_a_4_bit_backbone_trains_also_after_an_evaluation(tmp_path):
 def test_without_bitsandbytes_4_bits_are_refused_at_once(study, capsys, monkeypatch):
     monkeypatch.setattr("cl_sweep.model.files.find_spec", lambda name: None)
     assert "cl-sweep[4bit]" in refusal(capsys, study.arguments("model.quantization=nf4"))
+
+
+@pytest.mark.parametrize(
+    ("is_on", "fault", "verdict", "words"),
+    [
+        (False, None, "note", "Turn them on"),
+        (True, None, "ok", "Keep them on"),
+        (False, "stale", "note", "other numbers here. Leave"),
+        (True, "error", "FAILED", "Set compute.cuda_graphs=false"),
+    ],
+)
+def test_doctor_says_whether_to_turn_graphs_on(folders, monkeypatch, is_on, fault, verdict, words):
+    def record(function, buffers, pool):
+        if fault == "error":
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        return (lambda *inputs: function(buffers[0], *inputs[1:])) if fault == "stale" else function
+
+    monkeypatch.setattr("cl_sweep.model.graphs.record", record)
+    monkeypatch.setattr("cl_sweep.train.graph_trial.WORTHWHILE_SPEED_UP", 0)
+    learner = learner_for(folders["qwen3"], f"compute.cuda_graphs={is_on}")
+    finding = try_graphs(learner, [one_instruction(seed=seed) for seed in range(2)], tolerance=1e-3)
+    assert finding.verdict == verdict and words in finding.text

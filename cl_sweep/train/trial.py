@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cl_sweep.config.run import RunSettings
 from cl_sweep.console import duration
-from cl_sweep.data.batches import count_steps, scoring_batches
+from cl_sweep.data.batches import count_steps, nth_batch, scoring_batches
 from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
@@ -19,12 +19,14 @@ from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.build import build_encoder, build_learner
+from cl_sweep.train.graph_trial import try_graphs
 from cl_sweep.train.timing import Timer
 
 # The largest relative error that rounding explains. A wrong mask or kernel gives one near 1.
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.25}
 COMPARED_EXAMPLES = 4
 COMPARED_TOKENS = 4
+GRAPHED_STEPS = 16
 
 
 def try_device(settings: RunSettings) -> str | Finding:
@@ -48,6 +50,8 @@ class Trial:
                 yield tried("fast path", self._compare)
                 yield tried("memory", self._largest_batches)
                 yield tried("speed", self._time_a_step)
+                if self.learner.device.type == "cuda" and not self.learner.why_plain:
+                    yield tried("CUDA graphs", self._try_graphs)
 
     def _load(self) -> str:
         settings, folder = self.settings, self.runs[0].model_folder
@@ -101,6 +105,11 @@ class Trial:
         self.timing = timer.timing(self.runs[0])
         typical, steps = timer.usual_step(self.timing), count_steps(len(task.train), train.batch_size, train.epochs)
         return f"a plain step takes {typical:.3g} s, so {steps} steps take {duration(typical * steps)}"
+
+    def _try_graphs(self) -> Finding:
+        rows, size = self.tasks[0].train, self.learner.train.batch_size
+        batches = [nth_batch(rows, size, index, "doctor") for index in range(GRAPHED_STEPS)]
+        return try_graphs(self.learner, batches, TOLERANCE[self.learner.precision])
 
     def _step(self, batch: Sequence[Example], optimizer: torch.optim.Optimizer) -> None:
         loss, length = self.learner.update(*self.learner.gradient(batch, dropout_seed=0), optimizer, lr=1e-6)
