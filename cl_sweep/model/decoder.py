@@ -48,7 +48,7 @@ class Block:
         self.index, self.epsilon, self.head_size = index, epsilon, attention.head_dim
         self.qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], kernels)
         self.out = Projection([attention.o_proj], kernels)
-        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj], kernels)
+        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj], kernels, is_widest=True)
         self.down = Projection([mlp.down_proj], kernels)
         self.projections = (self.qkv, self.out, self.gate_up, self.down)
         self.attention_norm, self.mlp_norm = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
@@ -73,7 +73,8 @@ class Block:
             turning = rms_norm(turning, self.head_norm, self.epsilon)
         cos, signed_sin = rotation
         turned = (turning * cos).addcmul_(turning.roll(self.head_size // 2, dims=-1), signed_sin)
-        attended = attend(self.index, *turned.split([self.heads, self.key_heads], 1), value).flatten(1)
+        query, key = turned.split([self.heads, self.key_heads], 1)
+        attended = attend(self.index, query, key, value).flatten(1)
         if wanted is not None:
             hidden, attended = hidden.index_select(0, wanted), attended.index_select(0, wanted)
         hidden = self.out(attended, updates.get(self.out), residual=hidden)

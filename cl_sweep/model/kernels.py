@@ -10,7 +10,7 @@ from torch import Tensor, nn
 MIN_WEIGHTS = 100_000
 # A hint for the arrangement of weights, which then serves any number of tokens.
 USUAL_TOKENS = 384
-# Arranged weights are two more copies, so only a small model has them.
+# Arranged weights are more copies, so only a small model has them.
 MAX_ARRANGED_WEIGHTS = 250_000_000
 
 
@@ -46,9 +46,11 @@ class Product:
 
 
 class OneDnnProduct(Product):
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arrange: bool) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arrange_forwards: bool, arrange_backwards: bool
+    ) -> None:
         super().__init__(weight, bias)
-        self.dtype, self.arrange = dtype, arrange
+        self.dtype, self.arrange_forwards, self.arrange_backwards = dtype, arrange_forwards, arrange_backwards
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         output = _FrozenLinear.apply(x, self) if x.requires_grad else self.multiply(x, self.forwards, self.bias)
@@ -56,22 +58,20 @@ class OneDnnProduct(Product):
 
     @cached_property
     def forwards(self) -> Tensor:
-        return self._arranged(self.weight)
+        return self._arranged(self.weight) if self.arrange_forwards else self.weight
 
     @cached_property
     def backwards(self) -> Tensor:
-        return self._arranged(self.weight.t())
+        return self._arranged(self.weight.t()) if self.arrange_backwards else self.weight.t()
 
     def _arranged(self, weight: Tensor) -> Tensor:
-        if self.arrange:
-            return torch.ops.mkldnn._reorder_linear_weight(weight.to(self.dtype).contiguous(), USUAL_TOKENS)
-        return weight
+        return torch.ops.mkldnn._reorder_linear_weight(weight.to(self.dtype).contiguous(), USUAL_TOKENS)
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dtype == self.dtype:
             return onednn_linear(x, weight, bias)
         # A bf16 kernel also sums exact products in fp32, and rounds once.
-        widened = weight if self.arrange else weight.float()
+        widened = weight if weight.is_mkldnn else weight.float()
         return onednn_linear(x.float(), widened, None if bias is None else bias.float()).to(x.dtype)
 
 
@@ -90,13 +90,14 @@ class Kernels:
     def __init__(self, model: Any, for_compiler: bool = False) -> None:
         self.uses_onednn = model.device.type == "cpu" and has_onednn() and not for_compiler
         self.dtype = product_dtype(model)
-        # The bf16 kernel otherwise rearranges the weights at every call. In fp32 the copies gain too little.
-        self.arrange = model.dtype == torch.bfloat16 and model.num_parameters() <= MAX_ARRANGED_WEIGHTS
+        self.has_room = model.num_parameters() <= MAX_ARRANGED_WEIGHTS
 
-    def product(self, weight: Tensor, bias: Tensor | None) -> Product:
-        if self.uses_onednn and weight.numel() >= MIN_WEIGHTS:
-            return OneDnnProduct(weight, bias, self.dtype, self.arrange)
-        return Product(weight, bias)
+    def product(self, weight: Tensor, bias: Tensor | None, is_widest: bool = False) -> Product:
+        if not self.uses_onednn or weight.numel() < MIN_WEIGHTS:
+            return Product(weight, bias)
+        # The bf16 kernel otherwise rearranges the weights at every call. In fp32 only one copy is worth its memory.
+        both_ways = self.has_room and weight.dtype == torch.bfloat16
+        return OneDnnProduct(weight, bias, self.dtype, both_ways or (self.has_room and is_widest), both_ways)
 
     def install(self, model: Any) -> None:
         """For layers that are called as modules."""

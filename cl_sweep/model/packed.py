@@ -11,6 +11,7 @@ from torch import Tensor
 from cl_sweep.config.run import ComputeSettings
 from cl_sweep.data.encoding import Example
 from cl_sweep.model.adapter import Adapter
+from cl_sweep.model.allocator import reuse_freed_memory
 from cl_sweep.model.attention import PaddedAttention, PiecewiseAttention
 from cl_sweep.model.cache import DecodingCache
 from cl_sweep.model.decoder import Attention, Decoder, sliding_window
@@ -40,6 +41,8 @@ class PackedEngine:
         kernels = Kernels(model, for_compiler=compute.compile)
         self.decoder = Decoder(model, kernels, compute.gradient_checkpointing)
         kernels.install(model)
+        if self.device.type == "cpu":
+            reuse_freed_memory()
         self.stacks = Stacks(adapter, [block.projections for block in self.decoder.blocks], kernels.dtype)
         self.cache = DecodingCache(model, self.decoder, self.window)
         self.attention: Any = PiecewiseAttention if self.device.type == "cpu" else PaddedAttention
