@@ -10,17 +10,18 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from benchmarks.compare import compare
+from benchmarks.frozen import measure_frozen_layers
 from benchmarks.growth import measure_growth
 from benchmarks.methods import measure_methods
 from benchmarks.operations import QWEN3_SHAPE
 from benchmarks.sample import plan
-from benchmarks.streams import measure_streams
+from benchmarks.streams import STREAMS, measure_streams
 from cl_sweep.errors import UserError
 from cl_sweep.model.device import choose_device
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.provenance import library_versions
 
-PARTS = ("compare", "streams", "growth", "methods")
+PARTS = ("compare", "streams", "frozen", "growth", "methods")
 
 
 def main() -> None:
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for a run, such as compute.compile=true")
     parser.add_argument("--gpu", action="store_true", help="Qwen3-0.6B's shape with random weights, and larger samples")
     parser.add_argument("--only", choices=PARTS, action="append")
+    parser.add_argument("--stream", choices=STREAMS, action="append", help="whose probes are timed (default: all)")
     parser.add_argument("--rounds", type=int, default=1, help="how often the comparison goes through the tasks")
     options = parser.parse_intermixed_args()
     overrides = [
@@ -52,10 +54,12 @@ def main() -> None:
             _save_random_qwen3(run.model_folder, Path(folder))
             overrides.append(f"model.path={folder}")
         if "compare" in parts:
-            train_batches, score_batches, score_batch_size = (60, 2, 250) if options.gpu else (3, 4, 16)
+            train_batches, score_batches, score_batch_size = (60, 2, 250) if options.gpu else (2, 2, 16)
             compare(plan(*overrides), train_batches, score_batches, score_batch_size, options.rounds)
         if "streams" in parts:
-            measure_streams(overrides, repeats=10 if options.gpu else 1, project=options.gpu)
+            measure_streams(overrides, options.stream or STREAMS, repeats=10 if options.gpu else 1, project=options.gpu)
+        if "frozen" in parts:
+            measure_frozen_layers(overrides)
         if "growth" in parts:
             measure_growth()
         if "methods" in parts:

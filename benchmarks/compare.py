@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.contenders import GROUPED, OURS, PADDING_FREE, USUAL, Contender, make_contender
 from benchmarks.peak import matmul_peak, packed_flops
-from benchmarks.sample import Sample, encoded_tasks, scoring_sample, training_sample
+from benchmarks.sample import Sample, encoded_tasks, scoring_sample, trained_weights, training_sample
 from cl_sweep.console import aligned
 from cl_sweep.store.planned import PlannedRun
 
@@ -42,6 +42,9 @@ def compare(run: PlannedRun, train_batches: int, score_batches: int, score_batch
     peak = matmul_peak(run)
     training = _race(run, "train", (USUAL, GROUPED, PADDING_FREE, OURS), samples["train"] * rounds, score_batch_size)
     scoring = _race(run, "score", (USUAL, GROUPED, OURS), samples["score"] * rounds, score_batch_size)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        weights = worker.submit(trained_weights, run).result().clone()
+    later = _race(run, "score", (USUAL, GROUPED, OURS), samples["score"] * rounds, score_batch_size, weights)
     peak = max(peak, matmul_peak(run))
 
     tuned = min((GROUPED, PADDING_FREE), key=lambda name: training[name].total)
@@ -62,6 +65,7 @@ def compare(run: PlannedRun, train_batches: int, score_batches: int, score_batch
     figures = {
         "training, s": [timing.total for timing in trained],
         "scoring, s": [timing.total for timing in scored],
+        "scoring a trained adapter, s": [timing.total for timing in later.values()],
         "load, train and score, s": [a.load_seconds + a.total + b.total for a, b in zip(trained, scored, strict=True)],
         "a whole run, projected, h": [whole_run_hours(a, b) for a, b in zip(trained, scored, strict=True)],
         "peak memory in training, GB": [timing.peak_bytes / 1e9 for timing in trained],
@@ -84,18 +88,28 @@ def compare(run: PlannedRun, train_batches: int, score_batches: int, score_batch
             f"{phase}: {count} examples; {flops / 1e9:.0f} GFLOP/s, "
             f"{flops / peak:.0%} of the matmul peak of {peak / 1e9:.0f}"
         )
-    same = sum(output == scored[0].outputs[key] for key, output in scored[-1].outputs.items())
-    print(f"{same} of {len(scored[-1].outputs)} greedy outputs equal those of (a)")
+    references = {example.id: example for sample in samples["score"] for example in sample.shuffled}
+    for adapter, race in (("untrained", scoring), ("trained", later)):
+        outputs = race[OURS].outputs
+        same = sum(output == race[USUAL].outputs[key] for key, output in outputs.items())
+        score = fmean(references[key].score(output) for key, output in outputs.items())
+        print(f"{adapter}: {same} of {len(outputs)} greedy outputs equal those of (a); they score {score:.1f}")
 
 
 def _race(
-    run: PlannedRun, phase: str, names: Sequence[str], samples: list[Sample], batch_size: int
+    run: PlannedRun,
+    phase: str,
+    names: Sequence[str],
+    samples: list[Sample],
+    batch_size: int,
+    weights: torch.Tensor | None = None,
 ) -> dict[str, Timing]:
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
         timings = {
-            name: Timing(worker.submit(_load, name, run, batch_size).result()) for name, worker in workers.items()
+            name: Timing(worker.submit(_load, name, run, batch_size, weights).result())
+            for name, worker in workers.items()
         }
         # Compiled code needs to have met every shape; eager code needs only its threads and buffers.
         few = samples[0].grouped[-2:]
@@ -111,10 +125,12 @@ def _race(
     return timings
 
 
-def _load(name: str, run: PlannedRun, batch_size: int) -> float:
+def _load(name: str, run: PlannedRun, batch_size: int, weights: torch.Tensor | None) -> float:
     global _contender
     started = time.perf_counter()
     _contender = make_contender(name, run, batch_size)
+    if weights is not None:
+        _contender.set_weights(weights)
     return time.perf_counter() - started
 
 

@@ -35,6 +35,8 @@ class Contender(Protocol):
 
     def score(self, sample: Sample) -> dict[str, str]: ...
 
+    def set_weights(self, weights: torch.Tensor) -> None: ...
+
 
 def make_contender(name: str, run: PlannedRun, tuned_scoring_batch: int) -> Contender:
     return Ours(run) if name == OURS else UsualStack(run, name, tuned_scoring_batch)
@@ -45,6 +47,9 @@ class Ours:
         assert run.model_folder is not None
         self.settings = run.settings.train
         self.learner = build_learner(run.settings, load_tokenizer(run.model_folder), run.model_folder)
+
+    def set_weights(self, weights: torch.Tensor) -> None:
+        self.learner.set_weights(weights)
 
     def train(self, sample: Sample) -> float:
         optimizer, size = self.learner.new_optimizer(), self.settings.batch_size
@@ -91,6 +96,10 @@ class UsualStack:
             target_modules=list(lora.targets),
         )
         self.model = get_peft_model(load_backbone(run.model_folder, self.precision, self.device), config)
+
+    def set_weights(self, weights: torch.Tensor) -> None:
+        trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
+        torch.nn.utils.vector_to_parameters(weights.to(self.device), trainable)
 
     def train(self, sample: Sample) -> float:
         started, train, began = time.perf_counter(), self.settings.train, _Began()

@@ -1,10 +1,11 @@
 """The real examples that every contender gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from cl_sweep.data.batches import nth_batch
 from cl_sweep.data.encoding import EncodedTask, Encoder, Example
 from cl_sweep.data.streams import Sources
 from cl_sweep.model.loading import load_tokenizer
@@ -13,7 +14,7 @@ from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.compose import Composer
 from cl_sweep.sweep.grid import expand
 from cl_sweep.sweep.plan import plan_runs
-from cl_sweep.train.build import build_encoder
+from cl_sweep.train.build import build_encoder, build_learner
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,19 @@ def encoded_tasks(run: PlannedRun) -> tuple[Encoder, list[EncodedTask]]:
     encoder = build_encoder(run.settings, load_tokenizer(run.model_folder), run.model_folder)
     tasks = Sources().load(run.settings, run.checksums)
     return encoder, [encoder.encode_task(task) for task in tasks]
+
+
+def trained_weights(run: PlannedRun, steps: int = 60) -> torch.Tensor:
+    """An adapter that has learned to answer and to stop, as one in a run has. Short inputs suffice for that."""
+    assert run.model_folder is not None
+    short = replace(run.settings, data=replace(run.settings.data, max_input_tokens=32))
+    encoder, tasks = encoded_tasks(replace(run, settings=short))
+    learner = build_learner(short, encoder.tokenizer, run.model_folder)
+    optimizer = learner.new_optimizer()
+    for step in range(steps):
+        batch = nth_batch(tasks[step % len(tasks)].train, short.train.batch_size, step, "benchmark")
+        learner.update(*learner.gradient(batch, dropout_seed=step), optimizer, lr=2e-3 * (1 - step / steps))
+    return learner.weights.detach().cpu()
 
 
 def training_sample(task: EncodedTask, batch_size: int, batches: int) -> Sample:

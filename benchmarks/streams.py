@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from benchmarks.sample import encoded_tasks, plan
+from benchmarks.sample import encoded_tasks, plan, trained_weights
 from cl_sweep.data.batches import scoring_batches
 from cl_sweep.train.build import build_runner
 from cl_sweep.train.loop import Runner
@@ -25,9 +25,9 @@ class StageTimes:
     scored_example: float
 
 
-def measure_streams(overrides: Sequence[str], repeats: int, project: bool) -> None:
+def measure_streams(overrides: Sequence[str], streams: Sequence[str], repeats: int, project: bool) -> None:
     hours = 0.0
-    for stream in STREAMS:
+    for stream in streams:
         run = plan(*overrides, f"stream={stream}", "method=gate")
         assert run.model_folder is not None
         encoder, tasks = encoded_tasks(run)
@@ -35,6 +35,7 @@ def measure_streams(overrides: Sequence[str], repeats: int, project: bool) -> No
         for index, stage in enumerate(runner.stages):
             runner.stages.begin(index)
             runner.memory.extend(runner.memory.balanced_sample(stage))
+        runner.learner.set_weights(trained_weights(run))
         _time_stage(runner, 1, 1, score=False)  # warms up
         times = [_time_stage(runner, index, repeats, project) for index in range(len(tasks))]
 
@@ -55,7 +56,7 @@ def measure_streams(overrides: Sequence[str], repeats: int, project: bool) -> No
             # Two of the three methods probe.
             order = TABLE1_METHODS * (training + replay + scoring) + 2 * probing
             hours += len(run.settings.stream.orders) * order / 3600
-    if project:
+    if project and set(streams) == set(STREAMS):
         print(f"Table 1, projected from order 1 of each stream, with no first task reused: {hours:.1f} hours")
 
 
@@ -64,7 +65,7 @@ def _time_stage(runner: Runner, index: int, repeats: int, score: bool) -> StageT
     optimizer = learner.new_optimizer()
 
     def train(step: int) -> None:
-        learner.update(*learner.gradient(stage.batch(step), dropout_seed=0), optimizer, stage.train.lr)
+        learner.update(*learner.gradient(stage.batch(step), dropout_seed=0), optimizer, lr=0.0)
 
     step = fmean(_seconds(partial(train, step)) for step in range(1, repeats + 1))
     prober.use(stage.probes)
