@@ -112,11 +112,12 @@ def test_answers_that_the_tokenizer_cannot_spell_are_warned_of(model):
     tokenizer = load_tokenizer(model)
     tokenizer.unk_token = "<unk>"
 
-    def warnings(answer):
-        task = task_of("", "{", answer)
+    def warnings(answer, text="{"):
+        task = task_of("", text, answer)
         return list(task_warnings(task, Encoder(tokenizer, 9, 8, None).encode_task(task), settings_of()))
 
     assert warnings("(a)") == [] and "1 of its 1 evaluated answers with characters" in warnings("{a}")[0]
+    assert "the model cannot read them" in warnings("a", text="{" * 9)[0]
 
 
 def test_a_benchmark_is_warned_of_only_from_a_twentieth_of_its_rows():

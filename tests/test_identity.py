@@ -97,3 +97,24 @@ def test_a_list_that_transformers_does_not_read_keeps_the_hash(model):
 def test_an_adapter_beside_the_weights_changes_the_hash(model):
     write(model / "adapter_config.json", "{}")
     assert hash_of(f"model.path={model}") != hash_of()
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "setting", "released", "was_read_rightly"),
+    [
+        ("text,label", "row {0},{1}", "data.holdout=2", "b6ae28efb7d0", True),
+        ("text,label,notes", "row {0},00{1},mine", "seed=42", "ecf6198b36fd", True),
+        ("prompt,answer", "row {0},{0}.5", "seed=42", "e9b0d02b7674", True),
+        ("instruction,input,output", "Say.,{0},f({0}) + x", "seed=42", "69eee5438a45", True),
+        ("instruction,input,output", "Say.,{0},f({0}) + x", "data.max_input_tokens=4", "c9e47201234c", False),
+        ("text,label", "row {1},{1}", "seed=42", "78071c3cbb8e", False),
+        ("text,label", "row {0},{1}.0", "seed=42", "dfbc8024fbd1", False),
+        ("question,passage,answer", "row {0},text,{1}", "seed=42", "ceae04d40692", False),
+        ("prompt,answer", "row {0},So #### {0}", "seed=42", "b4345097b6a4", False),
+    ],
+)
+def test_a_task_keeps_its_released_hash_unless_it_was_misread(
+    tmp_path, header, row, setting, released, was_read_rightly
+):
+    write(tmp_path / "t" / "train.csv", header + "\n" + "".join(row.format(at, at % 3) + "\n" for at in range(10)))
+    assert (hash_of("stream=files", f"stream.path={tmp_path}", setting) == released) == was_read_rightly

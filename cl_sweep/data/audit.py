@@ -10,6 +10,8 @@ from cl_sweep.data.tasks import TextTask
 
 # A published benchmark cannot be corrected, and most have a few such rows. They are worth a warning from this share on.
 BENCHMARK_SHARE = 0.05
+# Of a prompt's tokens. It is low because one unknown token can stand for a whole sentence.
+UNKNOWN_SHARE = 0.2
 
 
 def stream_warnings(settings: RunSettings) -> list[str]:
@@ -52,4 +54,10 @@ def task_warnings(task: TextTask, encoded: EncodedTask | None, settings: RunSett
         yield (
             f"{task.name} has {unknown} of its {total} evaluated answers with characters that the model's tokenizer "
             "does not know, so they can never be produced. Use a model that knows them."
+        )
+    prompts = [row.prompt for row in encoded.scored]
+    if matters(unread := sum(ids.count(encoded.unknown_token) >= UNKNOWN_SHARE * len(ids) for ids in prompts)):
+        yield (
+            f"{task.name} has {unread} of its {total} evaluated inputs largely in characters that the model's "
+            "tokenizer does not know, so the model cannot read them. Use a model that knows them."
         )

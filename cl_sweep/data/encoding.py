@@ -100,7 +100,9 @@ class Encoder:
             name = f"generated-{derive_seed(task.name, input, answer):x}"
             return self._encode(task, [TextExample(name, input, (answer,))], budget)[0]
 
+        # Some tokenizers that know every byte give this role to a token that the chat template uses.
         unknown = self.tokenizer.unk_token_id
+        unknown = None if unknown in (*self.opening, *self.closing) else unknown
         return EncodedTask(task.name, task.labels, train, scored, heldout, task.instruction, encode, unknown)
 
     def cuts_any(self, task: TextTask, examples: Sequence[TextExample]) -> bool:

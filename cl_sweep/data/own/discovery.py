@@ -103,9 +103,8 @@ def data_files(folder: Path) -> Iterator[Path]:
 def _tasks_in(folder: Path, root: Path) -> Iterator[FoundTask]:
     children = _visible(folder)
     paths, subfolders = [path for path in children if path.is_file()], [path for path in children if path.is_dir()]
-    has_files_below = any(_split_of(path) for subfolder in subfolders for path in _visible(subfolder))
     if any(map(_split_of, paths)):
-        if folder == root and has_files_below:
+        if folder == root and any(_split_of(path) for subfolder in subfolders for path in _visible(subfolder)):
             raise UserError(f"{root} holds both task folders and a task's own files. Move those into a subfolder.")
         yield FoundTask(folder)
     elif is_saved_dataset(folder):

@@ -37,7 +37,7 @@ class ReadingKeys(BaseModel):
         for key in given or {}:
             if key not in cls.model_fields:
                 known = list(cls.model_fields)
-                raise ValueError(f"has the unknown key '{key}'.{did_you_mean(key, known)} Known: {', '.join(known)}")
+                raise ValueError(f"the key '{key}' is unknown.{did_you_mean(key, known)} Known: {', '.join(known)}")
         # An empty instruction means "none"; any other empty value means "not set".
         return {
             key: value
@@ -84,7 +84,7 @@ def stream_keys(given: Any, file: Path | None = None) -> StreamKeys:
     try:
         return StreamKeys.model_validate(given)
     except ValidationError as error:
-        raise UserError((f"In {file}, " if file else "") + describe(error, within="stream")) from error
+        raise UserError((f"{file}: " if file else "") + describe(error, within="stream")) from error
 
 
 def read_stream_file(path: Path) -> StreamKeys:
