@@ -25,8 +25,8 @@ from cl_sweep.methods.recurrent_kif import Importance, RecurrentKif, above_quant
 from cl_sweep.methods.sure import Sure
 from cl_sweep.methods.tasl import Tasl, scaled, units
 from cl_sweep.metrics import backward_transfer, overall_performance
+from cl_sweep.model.factor import Factor
 from cl_sweep.model.layer import Layer
-from cl_sweep.model.modules import Factor
 from cl_sweep.model.routing import gated
 
 ALONE = ("compute.reuse_first_task=false", "memory.fraction=0.3")

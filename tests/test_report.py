@@ -30,7 +30,7 @@ def runs(tmp_path):
 
 
 def section_of(runs):
-    [group] = make_groups(read_folders(find_runs(runs.root), False, None)[0])
+    [group] = make_groups(read_folders(find_runs(runs.root))[0])
     return make_section(group, Question(None, "op", 1, "pair"), published=False)
 
 

@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
             "Choose another target."
         )
 
-    runs, problems = read_folders(find_runs(source), rescore=False, metric=None)
+    runs, problems = read_folders(find_runs(source))
     print("".join(f"{problem}\n" for problem in problems), end="", flush=True)
     if not runs:
         raise UserError(f"There is no finished run in {options.source}. Name a folder of runs.")
@@ -58,7 +58,7 @@ def _check_free(copy: RunFolder, result: dict[str, Any]) -> None:
         raise UserError(f"{copy.path} is a run's own folder, and would be overwritten. Choose another target.")
     if not copy.is_finished:
         return
-    readable, _ = read_folders([copy], rescore=False, metric=None)
+    readable, _ = read_folders([copy])
     # An earlier release withheld less.
     if not readable or public_result(copy.read_result()) | RENAMED != result | RENAMED:
         raise UserError(f"{copy.path} holds another result of that run. Delete it, or choose another target.")

@@ -3,6 +3,7 @@
 import argparse
 import math
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from cl_sweep.cli.arguments import Parser, output_folders
 from cl_sweep.config.fields import text_encoding
 from cl_sweep.errors import UserError
 from cl_sweep.files import user_path
-from cl_sweep.metrics import SCORERS
+from cl_sweep.metrics.registry import EXACT_MATCHES, SCORERS, find_scorer
 from cl_sweep.provenance import PACKAGE
 from cl_sweep.report.collect import listed
 from cl_sweep.report.comparisons import Question, baseline_rows
@@ -19,6 +20,7 @@ from cl_sweep.report.folders import read_folders
 from cl_sweep.report.groups import make_groups
 from cl_sweep.report.output import report_files, table_files, write_files
 from cl_sweep.report.render import as_text
+from cl_sweep.report.rescoring import Rescoring
 from cl_sweep.report.scores_csv import read_score_files
 from cl_sweep.report.sections import make_section
 from cl_sweep.report.tables.differences import UNITS
@@ -94,22 +96,34 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         help="of replication: an order with a seed (default), or an order",
     )
     add("--rescore", action="store_true", help="evaluate the stored predictions again; run folders are not changed")
-    add("--metric", choices=list(SCORERS), help="evaluate every task's stored predictions by this metric")
+    add("--metric", metavar="NAME", help=f"evaluate them by one of {', '.join(SCORERS)}, or by my_module.my_function")
+    add("--references", choices=["best", "first"], help="evaluate them against the best or the first reference")
+    add("--normalize", choices=list(EXACT_MATCHES), help="evaluate them with an exact match that ignores this")
+    add("-cd", "--config-dir", action="append", default=[], type=user_path, metavar="DIR", help="holds your own metric")
     add("--merge", action="store_true", help="put the CSV files in one set of tables; they must share one setting")
     add("--encoding", type=text_encoding, default="utf-8-sig", help="of CSV files (default: UTF-8)")
     options = parser.parse_intermixed_args(arguments)
     if not 0 < options.margin < math.inf:
         parser.error(f"--margin {options.margin:g} should be a number of points above 0")
-    options.rescore |= options.metric is not None
     return options
+
+
+def _rescoring(options: argparse.Namespace) -> Rescoring | None:
+    if not (options.rescore or options.metric or options.references or options.normalize):
+        return None
+    sys.path += [str(folder.resolve()) for folder in options.config_dir]
+    if options.metric:
+        find_scorer(options.metric)
+    return Rescoring(options.metric, options.normalize, options.references == "first", tuple(options.config_dir))
 
 
 def _read(paths: Sequence[Path], options: argparse.Namespace) -> tuple[list[Run], list[str]]:
     # Overlapping arguments name a run once, which is no duplicate.
     folders = {folder.path.resolve(): folder for path in paths if path.is_dir() for folder in find_runs(path)}
-    runs, problems = read_folders(list(folders.values()), options.rescore, options.metric)
+    rescoring = _rescoring(options)
+    runs, problems = read_folders(list(folders.values()), rescoring)
     files = list(dict.fromkeys(path for path in paths if not path.is_dir()))
-    if files and options.rescore:
+    if files and rescoring:
         raise UserError(f"{files[0]} holds no predictions to score again. Name run folders, or leave that option out.")
     more_runs, more_problems = read_score_files(files, options.encoding, options.merge)
     return runs + more_runs, problems + more_problems

@@ -1,19 +1,17 @@
 """Reading run folders. One that is damaged, failed or unfinished is named, and stops nothing."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
 from cl_sweep.console import counted
 from cl_sweep.errors import UserError, first_line
-from cl_sweep.metrics import SCORERS
 from cl_sweep.report.collect import listed
 from cl_sweep.report.finished import Run, chance_level
+from cl_sweep.report.rescoring import Rescoring, rescore
 from cl_sweep.report.withholding import without_template_text
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.store.identity import LATER_KEYS
@@ -60,7 +58,7 @@ class StoredResult(BaseModel):
     provenance: dict[str, Any]
 
 
-def read_folders(folders: Sequence[RunFolder], rescore: bool, metric: str | None) -> tuple[list[Run], list[str]]:
+def read_folders(folders: Sequence[RunFolder], rescoring: Rescoring | None = None) -> tuple[list[Run], list[str]]:
     """The finished runs, and a line on each thing that a reader of the tables should know."""
     runs, problems, unfinished = [], [], []
     for folder in folders:
@@ -70,9 +68,8 @@ def read_folders(folders: Sequence[RunFolder], rescore: bool, metric: str | None
         try:
             stored = StoredResult.model_validate(folder.read_result())
             run = _as_run(stored, folder)
-            if rescore:
-                _rescore(run, folder, stored.data, metric)
-                run.setting_name += f", scored again{f' by {metric}' if metric else ''}"
+            if rescoring:
+                rescore(run, stored.data, rescoring)
             run.measures()
         except UserError as error:
             problems.append(f"Left out: {error}")
@@ -182,20 +179,3 @@ def _scored_on(identity: dict[str, Any]) -> str:
         for task in identity["tasks"]
     }
     return " and ".join(sorted(splits))
-
-
-def _rescore(run: Run, folder: RunFolder, data: dict[str, dict[str, Any]], metric: str | None) -> None:
-    for stage, row in enumerate(run.scores):
-        for column, task in enumerate(run.tasks):
-            if row[column] is not None:
-                path = folder.predictions_path(stage, column, task)
-                try:
-                    predictions = [json.loads(line) for line in path.read_bytes().splitlines()]
-                except (OSError, ValueError) as error:
-                    raise UserError(f"{path} cannot be scored again: it is missing or damaged.") from error
-                if len(predictions) != data[task]["scored"]:
-                    raise UserError(f"{path} cannot be scored again: it should have {data[task]['scored']} rows.")
-                # As in a stream's settings, rouge_l reads any script in a user's own task.
-                is_own = "reading" in run.checksums[task]
-                name = "rouge_l_unicode" if metric == "rouge_l" and is_own else metric or data[task]["metric"]
-                row[column] = fmean(SCORERS[name](item["output"], item["references"]) for item in predictions)

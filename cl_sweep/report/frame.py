@@ -34,7 +34,7 @@ NO_SETTINGS = ("method.name", "method.label", "schedule.name", "schedule.label",
 
 
 def results_frame(folders: Sequence[RunFolder]) -> pd.DataFrame:
-    runs, problems = read_folders(folders, rescore=False, metric=None)
+    runs, problems = read_folders(folders)
     for first, *others in bunch(runs, lambda run: run.hash).values():
         problems += [
             f"Duplicate: {other.source} is the same run as {first.source}. Each has a row." for other in others
