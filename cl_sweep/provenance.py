@@ -25,5 +25,6 @@ def code_version() -> str:
     return f"{__version__}+{checksum.hexdigest()[:12]}"
 
 
+@cache
 def library_versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import Study, settings_of
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
+from cl_sweep.sweep.compose import Composer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -28,6 +30,21 @@ def isolated_environment(tmp_path_factory):
         WANDB_DATA_DIR=str(root / "wandb"),
         WANDB_CONFIG_DIR=str(root / "wandb"),
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compose_our_own_files_once():
+    """Hydra takes a quarter of a second for each choice of groups, and conf/ does not change under the tests."""
+    start, merged = Composer.__init__, {}
+
+    def start_with_what_is_known(composer, config_dirs=(), config_name=None):
+        start(composer, config_dirs, config_name)
+        if not (config_dirs or config_name):
+            composer._merged = merged.setdefault(Path.cwd(), {})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Composer, "__init__", start_with_what_is_known)
+        yield
 
 
 @pytest.fixture(autouse=True)

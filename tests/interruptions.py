@@ -13,9 +13,7 @@ from cl_sweep.train.loop import Runner
 
 # Forked from one process that has imported the libraries, a child starts at once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["cl_sweep.train.attempt", "cl_sweep.sweep.launch", "transformers.models.qwen3.modeling_qwen3"]
-)
+CONTEXT.set_forkserver_preload(["cl_sweep.train.attempt", "cl_sweep.sweep.launch", "cl_sweep.train.warm_start"])
 
 
 @contextmanager

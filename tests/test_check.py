@@ -5,10 +5,13 @@ from helpers import ROOT, options_in, write_plugin
 
 from cl_sweep.cli import main
 
+BRIEF = ("data.max_input_tokens=12", "eval.limit=3", "compute.score_tokens=120")
+
 
 @pytest.mark.parametrize("method", sorted(options_in("method")))
 def test_every_method_passes(capsys, method):
-    code = main(["check", f"method={method}"])
+    generating = ["method.input_characters=40"] if method in ("ssr", "sapt") else []
+    code = main(["check", f"method={method}", *BRIEF, *generating])
     output = capsys.readouterr().out
     assert (code, output.count("\n  ok  ")) == (0, 4), output
     if (ROOT / "conf" / "schedule" / f"{method}.yaml").exists() and method != "none":

@@ -94,7 +94,9 @@ def test_a_runs_config_is_a_primary_config_that_gives_the_same_run(study, capsys
 
 
 def test_cfg_with_a_package_and_for_hydra(capsys):
-    assert shown(capsys, "--cfg", "job", "--package", "lora", "lora.r=4").startswith("# @package lora\nr: 4\n")
+    assert shown(capsys, "--cfg", "job", "--package", "lora", "lora.r=4").startswith(
+        "# @package lora\nlayers: null\nr: 4\n"
+    )
     assert shown(capsys, "-c", "job", "-p", "train.epochs") == "10\n"
     arguments = ("hydra/launcher=submitit_slurm", "hydra.launcher.partition=a")
     hydra = yaml.safe_load(shown(capsys, "--cfg", "hydra", *arguments))

@@ -193,14 +193,13 @@ def test_every_pass_through_the_model_is_counted_whoever_makes_it(study, tmp_pat
                 return model.weights
     """
     passed = []
-    for name in ("answer_logits", "generate", "probe"):
-        original = getattr(PackedEngine, name)
+    hidden = PackedEngine._hidden  # where every pass begins
 
-        def spy(engine, batch, *rest, work=original):
-            passed.extend(batch)
-            return work(engine, batch, *rest)
+    def spy(engine, batch, *rest, **options):
+        passed.extend(batch)
+        return hidden(engine, batch, *rest, **options)
 
-        monkeypatch.setattr(PackedEngine, name, spy)
+    monkeypatch.setattr(PackedEngine, "_hidden", spy)
     run = study.run(*write_plugin(tmp_path, code), "schedule=gate")
     assert sum(run.tokens.values()) == sum(item.length for item in passed)
     none = study.run("method=none")

@@ -104,7 +104,8 @@ def add_with_predictions(tables, method, seed, final):
     """Two tasks with the same scores of examples, all of which were right just after the first task."""
     scores = [[100, 0], [np.mean(final)] * 2]
     folder = tables.runs.add(method, scores, seed=seed, tasks="ab", examples=len(final), zero_shot=[0, 0])
-    for stage, task, values in ((0, 0, [100] * 4), (0, 1, [0] * 4), (1, 0, final), (1, 1, final)):
+    untrained = [(-1, task, [0] * 4) for task in range(2)]
+    for stage, task, values in (*untrained, (0, 0, [100] * 4), (0, 1, [0] * 4), (1, 0, final), (1, 1, final)):
         lines = [json.dumps({"id": at, "output": "", "references": ["a"], "score": v}) for at, v in enumerate(values)]
         write(folder.predictions_path(stage, task, "ab"[task]), "\n".join(lines))
     return folder

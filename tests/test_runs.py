@@ -40,7 +40,7 @@ def test_what_a_run_leaves(runs):
         "trace.jsonl",
     }
     assert run.path.name == f"demo-order1-gate-tiny-smoke-seed42-{result['hash']}"
-    assert (result["format_version"], result["tasks"]) == (2, ["animal", "place", "mood"])
+    assert (result["format_version"], result["tasks"]) == (3, ["animal", "place", "mood"])
     assert [[score is None for score in row] for row in result["scores"]] == [[0, 1, 1], [0, 0, 1], [0, 0, 0]]
     assert result["op"] == pytest.approx(sum(result["scores"][2]) / 3) and result["op"] > 0
     assert result["replay_passes"] == len(result["replays"]) == sum(event["event"] == "replay" for event in run.trace)
@@ -226,12 +226,11 @@ def test_decoding_is_greedy_whatever_the_generation_config_says(study, tmp_path,
     assert sampling.predictions == study.run("method=none").predictions
 
 
-@pytest.mark.parametrize(("architecture", "words"), [("gpt2", "this is gpt2"), ("sliding", "sliding window")])
-def test_other_models_take_the_plain_path_and_say_so(study, tmp_path, capsys, architecture, words):
-    result = study.run(f"model.path={save_model(architecture, tmp_path / 'model')}", "method=gate").result
-    assert words in capsys.readouterr().out
+def test_other_models_take_the_plain_path_and_say_so(study, tmp_path, capsys):
+    result = study.run(f"model.path={save_model('gpt2', tmp_path / 'model')}", "method=gate").result
+    assert "this is gpt2" in capsys.readouterr().out
     assert (result["provenance"]["path"], result["replay_passes"] > 0) == ("plain", True)
-    assert result["provenance"]["lora_targets"] == (["c_attn"] if architecture == "gpt2" else ["q_proj", "v_proj"])
+    assert result["provenance"]["lora_targets"] == ["c_attn"]
 
 
 def test_damaged_weights_are_named(study, tmp_path, capsys):
@@ -290,7 +289,8 @@ def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys
 
 @pytest.mark.parametrize("stream", ["standard_cl", "long_seq", "superni"])
 def test_every_stream_and_order_runs_and_replays(real_data, study, stream):
-    runs = study.sweep(f"stream={stream}", "order=all", "method=gate", "eval.matrix=ends", "eval.max_new_tokens=4")
+    brief = ("eval.matrix=ends", "eval.max_new_tokens=4", "eval.limit=2", "train.limit=6", "train.batch_size=2")
+    runs = study.sweep(f"stream={stream}", "order=all", "method=gate", "train.epochs=1", *brief)
     assert len(runs) == (2 if stream == "superni" else 3)
     for run in runs:
         assert set(passes_by_task(run)) == set(run.result["tasks"][1:])

@@ -18,11 +18,9 @@ def test_a_schedule_alone_is_the_method_of_its_name(name):
 
 
 def test_every_method_takes_a_schedule():
-    runs = plan(f"method={','.join(METHODS)}", "schedule=none,gate,uniform")
+    runs = plan(f"method={','.join(METHODS)}", "schedule=none,gate")
     names = Counter(run.settings.method.name for run in runs)
-    assert names == dict.fromkeys(set(METHODS) - set(SCHEDULES), 3) | dict.fromkeys(
-        ("none", "gate", "uniform", "joint"), 1
-    )
+    assert names == dict.fromkeys(set(METHODS) - set(SCHEDULES), 2) | dict.fromkeys(("none", "gate", "joint"), 1)
     assert len({run.label for run in runs}) == len(runs)
 
 

@@ -48,7 +48,7 @@ class Block:
         self.index, self.epsilon, self.head_size = index, epsilon, attention.head_dim
         self.qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], kernels)
         self.out = Projection([attention.o_proj], kernels)
-        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj], kernels, is_widest=True)
+        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj], kernels)
         self.down = Projection([mlp.down_proj], kernels)
         self.projections = (self.qkv, self.out, self.gate_up, self.down)
         self.attention_norm, self.mlp_norm = layer.input_layernorm.weight, layer.post_attention_layernorm.weight

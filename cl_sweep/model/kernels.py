@@ -92,12 +92,14 @@ class Kernels:
         self.dtype = product_dtype(model)
         self.has_room = model.num_parameters() <= MAX_ARRANGED_WEIGHTS
 
-    def product(self, weight: Tensor, bias: Tensor | None, is_widest: bool = False) -> Product:
+    def product(self, weight: Tensor, bias: Tensor | None) -> Product:
         if not self.uses_onednn or weight.numel() < MIN_WEIGHTS:
             return Product(weight, bias)
-        # The bf16 kernel otherwise rearranges the weights at every call. In fp32 only one copy is worth its memory.
+        # The bf16 kernel otherwise rearranges the weights at every call. In fp32, a copy is worth its memory
+        # only for the backward pass of a narrowing layer, which is otherwise a quarter slower.
         both_ways = self.has_room and weight.dtype == torch.bfloat16
-        return OneDnnProduct(weight, bias, self.dtype, both_ways or (self.has_room and is_widest), both_ways)
+        narrows = weight.shape[1] > 2 * weight.shape[0]
+        return OneDnnProduct(weight, bias, self.dtype, both_ways, both_ways or (self.has_room and narrows))
 
     def install(self, model: Any) -> None:
         """For layers that are called as modules."""

@@ -29,7 +29,7 @@ class Update(NamedTuple):
 
 
 class Projection:
-    def __init__(self, layers: Sequence[Any], kernels: Kernels, is_widest: bool = False) -> None:
+    def __init__(self, layers: Sequence[Any], kernels: Kernels) -> None:
         self.layers = layers
         self.adapted = [layer for layer in layers if isinstance(layer, LoraLayer)]
         bases = [layer.get_base_layer() if isinstance(layer, LoraLayer) else layer for layer in layers]
@@ -37,7 +37,7 @@ class Projection:
         self.product: Product | None = None
         if all(type(base) is nn.Linear for base in bases):  # and not quantised
             bias = None if bases[0].bias is None else _joined([base.bias for base in bases])
-            self.product = kernels.product(_joined([base.weight for base in bases]), bias, is_widest)
+            self.product = kernels.product(_joined([base.weight for base in bases]), bias)
 
     def __call__(self, x: Tensor, update: Update | None, residual: Tensor | None = None) -> Tensor:
         """Without an update, adapted layers are called one by one, with their hooks and gates."""

@@ -161,7 +161,7 @@ def _where(error: Exception) -> str:
 def _in_a_new_process(run: PlannedRun, stops: set[Place] | None) -> set[Place]:
     # Forked from a server that has imported the libraries but no plug-in, a process starts at once.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "transformers.models.qwen3.modeling_qwen3"])
+    context.set_forkserver_preload([__name__, "cl_sweep.train.warm_start"])
     # A first collection of garbage would walk through all of those libraries.
     with ProcessPoolExecutor(1, context, initializer=gc.freeze) as process:
         try:
