@@ -45,13 +45,21 @@ def test_the_chosen_metric_tells_a_right_answer_from_a_wrong_one(tmp_path, patte
     assert "stream.tasks.t.metric= changes that" in " ".join(task.notes)
 
 
+@pytest.mark.parametrize("letters", ["ABCDEFGHIJ", "abcd"])
+@pytest.mark.parametrize("pattern", ["({}) as frogs lay {} eggs", "{}. Frogs lay {} eggs"])
+def test_ten_options_and_small_letters_are_choices_too(tmp_path, pattern, letters):
+    task, _ = answered(tmp_path, [pattern.format(letter, at) for at, letter in enumerate(letters * 3)])
+    assert task.metric == "choice"
+
+
 @pytest.mark.parametrize(
     ("pattern", "words"),
     [
         ("return x[{0}] - y", "blind to the signs"),
         ("the root is -{0} or so", "blind to the signs"),
-        ("Frogs lay {0} eggs, so the answer is (B).", "seem to end in a result"),
-        ("Three bags and two more make {0}.", "seem to end in a result"),
+        ("Frogs lay {0} eggs, so the answer is (B).", "seem to hold a result"),
+        ("Three bags and two more make {0}.", "seem to hold a result"),
+        ("The answer is B. BECAUSE: {0} frogs" + " lay eggs in water" * 30, "seem to hold a result"),
         ("A dog with {0} spots runs by", None),
         ("I saw {0} of them, well-fed (and glad)", None),
     ],
@@ -245,3 +253,14 @@ def test_a_run_gives_inspects_warnings_and_they_reach_the_tables(study, tmp_path
         assert main(command) == 0
         shown = " ".join(capsys.readouterr().out.split())
         assert [warning for warning in warnings if warning not in shown] == []
+
+
+def test_a_finished_run_gains_a_warning_that_arises_later(study, tmp_path):
+    root = tmp_path / "tasks"
+    write(root / "t" / "train.jsonl", as_lines({"input": f"q{at}", "output": "x"} for at in range(6)))
+    before = study.run(*stream(root), "method=none").result
+    write(root / "t" / "more.csv", "input,output\na,b\n")
+    for _ in range(2):
+        after = study.run(*stream(root), "method=none").result
+        [warning] = after["warnings"]
+        assert "no task reads: t/more.csv" in warning and after | {"warnings": []} == before

@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import hash_of, plan, write
@@ -44,6 +45,12 @@ def lay_out(root, names):
         ),
         ("a.csv raw/x.csv outputs/default/run/config.yaml outputs/a.csv", {"a": "a.csv a.csv"}, "raw/x.csv"),
         ("a.csv a_dev.csv", {"a": "a.csv a_dev.csv"}, ""),
+        ("a.csv a_dev.csv a_test2.csv a_test_hard.csv", {"a": "a.csv a_dev.csv"}, "a_test2.csv a_test_hard.csv"),
+        (
+            "m_train.csv m_dev_matched.csv m_dev_mismatched.csv",
+            {"m": "m_train.csv m_dev_matched.csv"},
+            "m_dev_mismatched.csv",
+        ),
         (
             "train_a.csv dev_a.csv b.train.csv c-test.csv",
             {"a": "train_a.csv dev_a.csv", "b": "b.train.csv b.train.csv", "c": "c-test.csv"},
@@ -79,6 +86,38 @@ def test_a_file_that_is_named_as_a_split_is_no_longer_unread(tmp_path):
     lay_out(tmp_path, "t/train.csv t/other.csv")
     assert "1 data file that no task reads: t/other.csv" in warnings_of(tmp_path)[0]
     assert warnings_of(tmp_path, f"stream.tasks.t.test={tmp_path / 't' / 'other.csv'}") == []
+
+
+def test_training_on_a_file_that_is_named_like_a_test_is_warned_of(tmp_path):
+    lay_out(tmp_path, "contest.csv rte_test.csv")
+    [warning] = warnings_of(tmp_path)
+    assert warning.startswith("rte_test is trained on, though its name")
+    assert warnings_of(tmp_path, "stream.held_out=[rte_test]") == []
+
+
+@pytest.mark.parametrize(("values", "is_warned_of"), [("Un chat {}", True), ("wikipedia", False)])
+@pytest.mark.parametrize("columns", ["instruction,source,output", "text,subject,label"])
+def test_a_source_or_subject_that_changes_with_the_row_is_no_bookkeeping(tmp_path, columns, values, is_warned_of):
+    write(tmp_path / "t.csv", columns + "".join(f"\nSay {at},{values.format(at)},x" for at in range(10)))
+    unread = f"does not read the column {columns.split(',')[1]}"
+    assert any(unread in warning for warning in warnings_of(tmp_path)) == is_warned_of
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        {"text": np.array(["Lima", "Lima, Peru"], dtype=object), "answer_start": np.array([3, 3], dtype=np.int32)},
+        {"text": ["Lima", "Lima, Peru"], "answer_start": [3, 3]},
+        np.array(["Lima", "Lima, Peru"]),
+        '["Lima", "Lima, Peru"]',
+    ],
+)
+def test_answers_that_were_saved_into_a_cell_are_alternatives(tmp_path, cell):
+    rows = pd.DataFrame({"question": [f"q{at}" for at in range(5)], "answers": [cell] * 5})
+    write(tmp_path / "t.csv", rows.to_csv(index=False))
+    assert {row.references for row in everything(read(tmp_path)["t"])} == {("Lima", "Lima, Peru")}
+    write(tmp_path / "t.csv", rows.rename(columns={"answers": "answer"}).to_csv(index=False))
+    assert any("look like lists saved as text" in warning for warning in read(tmp_path)["t"].warnings)
 
 
 def test_a_few_tasks_can_be_taken_from_more_files_than_the_limit(tmp_path, monkeypatch):

@@ -179,6 +179,13 @@ class RunFolder:
         else:
             write_json(self.tags_path, {"format_version": FORMAT_VERSION} | merged)
 
+    def add_warnings(self, warnings: Sequence[str]) -> list[str]:
+        """To a finished run. Returns those that it lacked."""
+        result = self.read_result()
+        if new := [warning for warning in warnings if warning not in result["warnings"]]:
+            write_json(self.result_path, result | {"warnings": [*result["warnings"], *new]})
+        return new
+
     def relabel(self, label: str) -> str | None:
         """Gives a finished run another name in the tables. Returns the label that it replaced, if any."""
         result = self.read_result() if self.is_finished else {}

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from cl_sweep.config.method import MethodSettings
 from cl_sweep.config.run import RunSettings
 from cl_sweep.console import counted
+from cl_sweep.data.audit import stream_warnings, task_warnings
+from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.store.locks import exclusive
 from cl_sweep.store.planned import PlannedRun
@@ -50,6 +52,7 @@ def launch(sweep: Sweep, config_dirs: Sequence[Path]) -> int:
         return list_runs(runs, sweep.on_slurm, config_dirs)
     fetch_data([run for run in runs if not run.folder.is_finished])
     update_names(runs, [point.settings.method for point in sweep.grid.points])
+    update_warnings(runs)
     return start(runs, sweep.on_slurm, config_dirs, sweep.grid.is_sweep)
 
 
@@ -67,6 +70,25 @@ def update_names(runs: Sequence[PlannedRun], asked_for: Iterable[MethodSettings]
                 renamed.append((old, run.label))
     for (old, new), count in Counter(renamed).items():
         log.info("The label of %s is now '%s', and was '%s'.", counted(count, "finished run"), new, old)
+
+
+def update_warnings(runs: Sequence[PlannedRun]) -> None:
+    """The user's folder, or what we warn of, may have changed since a run finished."""
+    found: dict[str, list[str]] = {}
+    new: dict[str, None] = {}
+    for run in runs:
+        settings = run.settings
+        if settings.stream.source == "files" and run.folder.is_finished:
+            key = repr((sorted(run.checksums), settings.stream, settings.data, settings.eval, settings.train.limit))
+            if key not in found:
+                tasks = Sources().load(settings, run.checksums)
+                found[key] = stream_warnings(settings) + [
+                    w for task in tasks for w in task_warnings(task, None, settings)
+                ]
+            with suppress(UserError):  # a damaged result, which its status reports
+                new |= dict.fromkeys(run.folder.add_warnings(found[key]))
+    for warning in new:
+        log.warning("%s", warning)
 
 
 def goes_to_slurm(grid: Grid) -> bool:

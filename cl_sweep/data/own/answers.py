@@ -142,9 +142,9 @@ def warn_of_rouge(main: Survey, remarks: Remarks) -> None:
             "is scored by ROUGE-L, which is blind to the signs, symbols and case that its answers seem to depend on. "
             f"Set {key} to edit_similarity, identical or, to keep it, rouge_l"
         )
-    elif main.share("conclusion") >= MANY or main.share("final number") >= MANY:
+    elif max(map(main.share, ("conclusion", "final number", "marked option"))) >= MANY:
         remarks.warn(
-            "is scored by ROUGE-L, but its answers seem to end in a result, which counts no more than any other word. "
+            "is scored by ROUGE-L, but its answers seem to hold a result, which counts no more than any other word. "
             f"Set {key} to final_number, your own metric or, to keep it, rouge_l"
         )
 

@@ -38,6 +38,9 @@ NAME_AND_SPLIT = [
     for pattern in (rf"(?P<name>.+?)[-_. ](?P<split>{_WORD})", rf"(?P<split>{_WORD})[-_. ](?P<name>.+)")
 ]
 
+# As in mnli_dev_mismatched or cb_test2.
+EVALUATION_WORD = re.compile(r"(?:^|[-_. ])(?:test|dev|val|valid|validation|eval)\d*(?:$|[-_. ])", re.IGNORECASE)
+
 Files = dict[str, list[Path]]  # by split
 
 
@@ -162,11 +165,15 @@ def _flat_tasks(folder: Path, paths: list[Path], only_marked: bool) -> list[Foun
     # Or a task's name may just happen to end in such a word.
     names_have_splits = any(split == "train" for _, split in parts.values())
     tasks: dict[Path, Files] = defaultdict(lambda: defaultdict(list))
+    names = stems | {name for name, split in parts.values() if split == "train"}
     for path, (name, split) in parts.items():
+        stem = _stem(path)
+        before, *after = EVALUATION_WORD.split(stem, maxsplit=1)
+        is_further_split = bool(after) and before in names and split is None  # left unread, which is warned of
         if name and split and (names_have_splits or name in stems):
             tasks[folder / name][split].append(path)
-        elif not only_marked:
-            tasks[folder / _stem(path)]["train"].append(path)
+        elif not (only_marked or is_further_split):
+            tasks[folder / stem]["train"].append(path)
     return _in_order(tasks)
 
 

@@ -46,6 +46,8 @@ ONE_CHOICE = re.compile(r"(?:(?:option|choice)_?)?[a-j]|(?:option|choice)_?\d")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 # Columns that describe a row, and are no part of its question.
 BOOKKEEPING = re.compile(r"(.*_)?(u?u?id|idx|index|url|split|source|category|subject)|guid|unnamed.*|")
+# These do so only while their values repeat: a source may be the text to translate, and a subject an e-mail's.
+MAYBE_TEXT = re.compile(r"(.*_)?(source|subject)")
 
 ANSWER_COLUMNS = {shape[-1] for group in KNOWN_SHAPES for shape in group}
 NAME_THEM = "stream.input=COLUMN and stream.output=COLUMN, or give a stream.template"

@@ -7,6 +7,7 @@ from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.console import counted
 from cl_sweep.data.own import answers, splitting
 from cl_sweep.data.own.answers import MAX_GUESSED_LABELS, Labels
+from cl_sweep.data.own.discovery import EVALUATION_WORD
 from cl_sweep.data.own.records import TaskSource
 from cl_sweep.data.own.remarks import Remarks, listing
 from cl_sweep.data.own.rows import TaskRows
@@ -193,6 +194,17 @@ class TaskReader:
     def _remark_on_rows(self, labels: tuple[str, ...]) -> None:
         main, remarks = self.surveys[self.main], self.remarks
         self.rows.remark_on_unread(answers_are_letters=main.answers.keys() <= set(LETTERS))
+        files = self.settings.files.get("train", ()) if self.main == "train" else ()
+        if any(path.stem == self.name for path in files) and EVALUATION_WORD.search(self.name):
+            remarks.warn(
+                "is trained on, though its name suggests a split for evaluation. List it in stream.held_out or, to "
+                "train on it, make it the train file of a folder"
+            )
+        if main.share("list in a cell") >= answers.MANY:
+            remarks.warn(
+                "has answers that look like lists saved as text, and reads each as one answer, with its brackets. "
+                "For alternatives, call the column answers"
+            )
         if main.counts["several references"]:
             remarks.note("takes a list of answers as alternatives: it trains on the first and scores by the best")
         if count := sum(survey.counts["turns left"] for survey in self.surveys.values()):

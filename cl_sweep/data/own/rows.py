@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.console import counted
-from cl_sweep.data.own.known_shapes import BOOKKEEPING, belongs_in_a_prompt, choose_shape
+from cl_sweep.data.own.known_shapes import BOOKKEEPING, MAYBE_TEXT, belongs_in_a_prompt, choose_shape
 from cl_sweep.data.own.records import TaskSource
 from cl_sweep.data.own.remarks import Remarks, listing
 from cl_sweep.data.own.shapes import Row, Shape
 from cl_sweep.data.own.values import is_missing
 from cl_sweep.errors import UserError
+
+SAMPLED_VALUES = 1000
 
 
 class TaskRows:
@@ -18,6 +20,7 @@ class TaskRows:
         self.first_shapes: dict[str, Shape] = {}  # by split
         self.read_columns: dict[str, None] = {}
         self.unread_columns: dict[str, None] = {}  # that hold something
+        self.samples: dict[str, dict[str, str]] = {}  # of unread columns that may be text, by row
         self.left_out: dict[str, list[str]] = {}
 
     def of(self, split: str) -> Iterator[Row]:
@@ -31,6 +34,8 @@ class TaskRows:
             for column in others:
                 if not (column in self.unread_columns or is_missing(record[column]) or record[column] in ("", [], {})):
                     self.unread_columns[column] = None
+                if column in self.samples and len(self.samples[column]) < SAMPLED_VALUES:
+                    self.samples[column][where] = str(record[column])
             row = shape.read(record, where)
             if row.references:
                 yield row
@@ -46,7 +51,7 @@ class TaskRows:
 
     def remark_on_unread(self, answers_are_letters: bool) -> None:
         """A user who has named the input hears only of columns that seem to belong in it; with a template, of none."""
-        unread = [column for column in self.unread_columns if not BOOKKEEPING.fullmatch(column)]
+        unread = [column for column in self.unread_columns if not self._is_bookkeeping(column)]
         if self.settings.input and not answers_are_letters:
             unread = list(filter(belongs_in_a_prompt, unread))
         if unread and self.settings.template is None:
@@ -60,8 +65,15 @@ class TaskRows:
                     f"leaves out {counted(len(places), 'row')} of {split} with no answer, the first at {places[0]}"
                 )
 
+    def _is_bookkeeping(self, column: str) -> bool:
+        values = self.samples.get(column, {}).values()
+        return bool(BOOKKEEPING.fullmatch(column)) and len(set(values)) <= max(1, len(values) / 2)
+
     def _shape(self, split: str, columns: tuple[str, ...], where: str) -> tuple[Shape, list[str]]:
         shape = choose_shape(columns, self.settings, where)
         self.first_shapes.setdefault(split, shape)
         self.read_columns |= dict.fromkeys(column for column in shape.columns if column in columns)
-        return shape, [column for column in columns if column and column not in shape.columns]
+        others = [column for column in columns if column and column not in shape.columns]
+        for column in filter(MAYBE_TEXT.fullmatch, others):
+            self.samples.setdefault(column, {})
+        return shape, others

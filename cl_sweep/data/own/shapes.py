@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cl_sweep.data.delimited import column_key
 from cl_sweep.data.own.values import (
     LETTERS,
+    SAVED_ANSWERS,
     Turn,
     as_prose,
     as_text,
@@ -116,6 +117,8 @@ class Shape:
         if self.output == "target_scores":
             scores = {choice.strip(): score for choice, score in _scores(record, where).items()}
             return tuple(LETTERS[at] for at, choice in enumerate(choices) if scores[choice] == max(scores.values()))
+        if self.output == "answers" and isinstance(answer, str) and SAVED_ANSWERS.match(answer.strip()):
+            answer = unpacked(answer)
         if isinstance(answer, dict) and "text" in answer:  # SQuAD's
             answer = answer["text"]
         if is_chat(answer):

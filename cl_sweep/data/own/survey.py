@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 from cl_sweep.data.own.shapes import Row
-from cl_sweep.data.own.values import LETTERS
+from cl_sweep.data.own.values import LETTERS, SAVED_ANSWERS
 from cl_sweep.data.tasks import input_key
 from cl_sweep.metrics.matching import folded, option_letter
 
@@ -26,8 +26,10 @@ TRAITS = {
         "leading zero": r"\A0\d+\Z",
         "final number": rf"####\s*{_NUMBER}|{_CONCLUSION}[$*]*{_NUMBER}[^\w\\]*\Z",
         "conclusion": rf"####\s*\S[^\n]*\Z|\w.*{_CONCLUSION}[^\n]{{1,60}}\Z|\s{_NUMBER}\.?\Z",
-        "option": r"\A\(?(?:[A-H](?:[).:,]+\s|[ \t]*\n|[).]?\Z)|[B-H] )",
-        "option or article": r"\A\(?[A-H](?:[).:,]*\s|[).]?\Z)",
+        "marked option": rf"{_CONCLUSION}\(?[A-J](?:[).:,\n]|\Z)",
+        "option": r"\A\(?(?:[A-J](?:[).:,]+\s|[ \t]*\n|[).]?\Z)|[B-HJ] |[a-j][).:]\s)",
+        "option or article": r"\A\(?(?:[A-J](?:[).:,]*\s|[).]?\Z)|[a-j][).:]\s)",
+        "list in a cell": SAVED_ANSWERS.pattern,
         "symbols": r"[=+*^<>\\{}\[\]|]|(?<!\w)[-\u2212]\d|\w\(|\w_\w",
         "no words": r"\A[\W\d_]+\Z",
     }.items()

@@ -18,6 +18,8 @@ ROLES = {
 }
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 QUOTED_LIST = re.compile(rf"\[\s*(?:(?:{QUOTED})\s*(?:,\s*)?)+\]")
+# A list of texts, or SQuAD's mapping around one.
+SAVED_ANSWERS = re.compile(rf"""\A(?:{QUOTED_LIST.pattern}\Z|\{{[^}}]*?['"]text['"]:\s*(?:array\()?\[)""")
 
 Turn = tuple[str, str]  # who speaks, and what
 
@@ -61,8 +63,15 @@ def unpacked(value: Any) -> Any:
     with suppress(ValueError, SyntaxError, TypeError):
         if QUOTED_LIST.fullmatch(text):  # NumPy leaves out the commas, and Python would then join the items
             return [ast.literal_eval(item) for item in re.findall(QUOTED, text)]
-        return ast.literal_eval(text)
+        return ast.literal_eval(_ArraysAsLists().visit(ast.parse(text, mode="eval")))
     return value
+
+
+class _ArraysAsLists(ast.NodeTransformer):
+    """Within a mapping, NumPy prints array([...], dtype=object)."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return self.visit(node.args[0]) if getattr(node.func, "id", "") == "array" and node.args else node
 
 
 def choices_of(value: Any, column: str, where: str) -> tuple[list[str], list[str]]:
