@@ -293,6 +293,8 @@ def test_ssr_keeps_the_backbones_inputs_with_the_adapters_answers_and_replays_ea
 def test_ssr_keeps_only_whole_inputs_and_says_so_if_there_are_none(run_of):
     texts = ["A cat.\nOutput: yes\n\nInput: more", "Output: yes", "A cat and", "A\nInput: b\nOutput: c"]
     assert list(map(ssr.Ssr().input_in, texts)) == ["A cat.", "", "", ""]
+    on_one_line = ["A cat. Output: yes Input: more", "Output: yes", "Input: A cat", "A Input: b Output: c"]
+    assert list(map(ssr.input_in_an_answer, on_one_line)) == ["A cat.", "", "A cat", ""]
     assert "The memory is empty as place begins" in run_of("ssr").result["warnings"][0]
 
 

@@ -66,7 +66,11 @@ def test_traces_prompts_are_upstreams_and_keep_their_end(real_data, tokenizer):
 
 @pytest.mark.parametrize(("order", "epochs"), [(1, [5, 3, 7, 5, 3, 5, 5, 7]), (2, [5, 5, 3, 7, 5, 5, 7, 3])])
 def test_traces_epochs_follow_their_tasks_unless_epochs_are_typed(order, epochs):
-    for typed, expected in (((), epochs), (("train.epochs=1",), [1] * 8)):
+    for typed, expected in (
+        ((), epochs),
+        (("train.epochs=1",), [1] * 8),
+        (("train.epochs=2", "replay.epochs=1"), [2] * 8),
+    ):
         settings = settings_of("stream=trace", f"order={order}", *typed)
         assert [settings.train_for(task).epochs for task in settings.tasks] == expected
 

@@ -74,7 +74,8 @@ def test_the_methods_and_cues_run(t5, study):
     small = ("stream.orders=[[mood,place]]", "train.limit=12", "eval.limit=2", "data.holdout=4", "memory.fraction=0.2")
     runs = study.sweep(f"model.path={t5}", f"method={USING_THE_MODEL}", *small, "method.input_characters=8")
     assert len(runs) == 14 and all(run.result["provenance"]["path"] == "encoder-decoder" for run in runs)
-    [gate] = [run for run in runs if run.result["method"] == "gate"]
+    [gate, ssr] = [run for run in runs if run.result["method"] in ("gate", "ssr")]
+    assert not any("memory is empty" in warning for warning in ssr.result["warnings"])
     assert any(step.get("cue_kl", 0) > 0 and "cue_perf" in step for step in gate.steps)
 
 

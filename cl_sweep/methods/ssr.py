@@ -62,7 +62,7 @@ class Ssr(Method):
         prompts = [head + "".join(random.sample(shown, min(2, len(shown)))) + "Input:" for _ in range(count)]
         longest = max(len(item.prompt) for item in task.examples)
         texts = model.generate(prompts, min(longest, self.input_characters // 2) + 8, temperature=0.9, top_p=0.6)
-        inputs = map(self.input_in, texts)
+        inputs = map(input_in_an_answer if model.is_encoder_decoder else self.input_in, texts)
         copies = {item.short_input(self.input_characters).strip() for item in pool}
         return [text for text in dict.fromkeys(inputs) if text and text not in copies]
 
@@ -79,6 +79,12 @@ class Ssr(Method):
         nearest = np.argsort(distance, kind="stable")
         quotas = shares(np.bincount(cluster).tolist(), budget)
         return [row for at, quota in enumerate(quotas) for row in nearest[cluster[nearest] == at][:quota].tolist()]
+
+
+def input_in_an_answer(text: str) -> str:
+    """T5 has no line breaks, and stops by itself."""
+    written = text.removeprefix("Input:").partition("Output:")[0]
+    return "" if "Input:" in written else written.strip()
 
 
 def shares(sizes: Sequence[int], budget: int) -> list[int]:

@@ -114,7 +114,8 @@ class Composer:
                     config.pop("schedule", None)
                 elif not _set_key(config, choice):
                     unused.append(choice)
-            if {choice.key for choice in typed if "epochs" in choice.key} == {"train.epochs"}:
+            keys = {choice.key for choice in typed}
+            if "train.epochs" in keys and not any(key.startswith("stream.epochs") for key in keys):
                 OmegaConf.update(config, "stream.epochs", None)  # or what was typed would do nothing
             config.hydra = _referable(merged.hydra, settings, choices)
         differing = [choice.key for choice in set_aside if choice.value != "${output_dir}"]

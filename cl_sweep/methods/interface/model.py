@@ -39,6 +39,11 @@ class Model:
         return self._learner.device
 
     @property
+    def is_encoder_decoder(self) -> bool:
+        """Then `generate` answers a text, and does not continue it."""
+        return bool(self._adapter.model.config.is_encoder_decoder)
+
+    @property
     def weights(self) -> "Tensor":
         """All trainable weights as one live vector. `.detach().clone()` keeps a copy."""
         return self._adapter.weights
