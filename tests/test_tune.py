@@ -133,6 +133,12 @@ def test_candidates_with_their_trials_and_final_runs(grid, options, expected):
     assert found == expected
 
 
+@pytest.mark.parametrize("grid", ["", "train.lr=1e-4,1e-3", "train.lr=1e-3"])
+def test_a_control_is_not_tuned_apart_from_its_reference(study, capsys, grid):
+    arguments = study.arguments("method=gate,uniform", "method.match=gate", *grid.split())
+    assert "cannot be tuned apart" in refusal(capsys, ["tune", *arguments])
+
+
 def test_a_dry_run_counts_the_grid_and_the_final_runs(study, capsys):
     settings = ("method=none,olora", "seed=1,2", "dry_run=true", "launcher.estimate=false")
     assert main(["tune", *study.arguments(*settings)]) == 0

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any
 
+from cl_sweep.errors import UserError
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.compose import Composer
 from cl_sweep.sweep.grid import Grid, Point, compose_point
@@ -35,6 +37,10 @@ class Contest:
     def trials(self) -> list[PlannedRun]:
         return [run for candidate in self.candidates for run in candidate.trials]
 
+    @property
+    def finals(self) -> list[PlannedRun]:
+        return [run for candidate in self.candidates for run in candidate.finals]
+
 
 @dataclass(frozen=True)
 class _Entrant:
@@ -56,10 +62,24 @@ def plan_contests(composer: Composer, grid: Grid, options: TuneOptions) -> list[
     def runs_of(points: Sequence[Point]) -> list[PlannedRun]:
         return distinct([runs[id(point)] for point in points], id)
 
-    return [
+    contests = [
         Contest(entry.name, [Candidate(one.values, runs_of(one.trials), runs_of(one.finals)) for one in own])
         for entry, own in zip(entries, entrants, strict=True)
     ]
+    _check_controls(contests)
+    return contests
+
+
+def _check_controls(contests: Sequence[Contest]) -> None:
+    """A control's winner brings its own reference, which would stand in the tables beside that method's winner."""
+    for control, other in permutations(contests, 2):
+        references = {id(run.reference) for run in control.finals if run.reference}
+        rivals = set(map(id, other.finals))
+        if references & rivals and (len(other.candidates) > 1 or references - rivals):
+            raise UserError(
+                f"{control.name} takes its passes from {other.name}, so the two cannot be tuned apart.\n"
+                f"Tune {other.name} without it, and then run the control with the winning settings."
+            )
 
 
 class _Points:

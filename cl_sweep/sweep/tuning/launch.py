@@ -24,7 +24,7 @@ FEW_ROWS_LEFT = 2 / 3
 def tune(contests: Sequence[Contest], on_slurm: bool, config_dirs: Sequence[Path]) -> int:
     asked_for = [run for contest in contests for run in contest.trials]
     trials = with_references(asked_for)
-    finals = with_references([run for contest in contests for one in contest.candidates for run in one.finals])
+    finals = with_references([run for contest in contests for run in contest.finals])
     settings = finals[0].settings
     for contest in contests:
         first = contest.candidates[0]
