@@ -83,6 +83,20 @@ def test_the_page_opens_with_the_findings_and_folds_the_details(tmp_path, capsys
     assert set(re.findall(r'href="#([^"]*)', page)) <= set(re.findall(r'id="([^"]*)', page))
 
 
+def test_the_findings_name_training_settings_that_differ(runs):
+    runs.add_seeds("baseline", [50, 51, 52])
+    runs.add_seeds("m", [60, 62, 63], settings={"lora.r": 64})
+    assert "The methods also differ in lora.r" in findings(section_of(runs))["s"][-1]
+
+
+def test_the_page_opens_with_the_results_and_not_with_a_larger_tuning_grid(tmp_path, capsys):
+    tables = Tables(tmp_path, capsys)
+    tables.runs.add("final", [[50]], tasks="a")
+    tables.runs.add_seeds("trial", [[[60]], [[62]]], tasks="a", settings={"eval.split": "holdout"})
+    tables.of_runs("--report")
+    assert re.findall(r"(\w+) has a mean OP", tables.text("report.html"))[0] == "final"
+
+
 def test_panels_side_by_side_show_the_same_seeds(runs):
     for seed, op in ((1, 10), (42, 20), (7, 60)):
         runs.add("first", op, seed=seed)

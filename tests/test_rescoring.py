@@ -86,3 +86,21 @@ def test_what_cannot_be_evaluated_again_is_named(folder, capsys):
     assert "Did you mean 'sari'" in refusal(capsys, ["tables", folder, "--metric", "sarri"])
     shutil.rmtree(folder / "sources")
     assert "sari needs the inputs of first" in read_folders(find_runs(folder), Rescoring("sari"))[1][-1]
+
+
+@pytest.mark.parametrize("how", [{"normalize": "punctuation"}, {"metric": "exact_match_no_punctuation"}])
+def test_an_output_that_now_counts_as_right_is_no_longer_invalid(folder, how):
+    answer(folder, "x.")
+    result = json.loads((folder / "result.json").read_text())
+    write(
+        folder / "result.json",
+        json.dumps(
+            result
+            | {
+                "invalid_labels": [[100, 100]] * 2,
+                "data": {task: facts | {"labels": ["x"]} for task, facts in result["data"].items()},
+            }
+        ),
+    )
+    [run], _ = read_folders(find_runs(folder), Rescoring(**how))
+    assert (run.measured["op"], run.measured["invalid"]) == (100, 0)

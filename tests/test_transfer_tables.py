@@ -72,6 +72,15 @@ def test_held_out_tasks_split_no_table_and_other_sets_are_not_averaged(tables):
     assert tables.rows("held_out", "change", "runs") == [[-15, 2], [5, 1], [1, 1]]
 
 
+def test_copies_of_a_run_with_other_held_out_tasks_count_once_and_keep_their_scores(tables):
+    tables.runs.add("m", **WHOLE)
+    tables.runs.add("m", LOWER, **held_out(x=[50, 0, 0, 40]))
+    tables.runs.add("m", LOWER, **held_out(y=[50, 0, 0, 55]))
+    assert "Duplicate" not in tables.of_runs()
+    assert tables.rows("table1", "runs") == [[1]] and tables.rows("transfer", "untrained") == [[30]]
+    assert tables.rows("held_out", "held_out", "change") == [["x", -10], ["y", 5]]
+
+
 def test_all_of_it_goes_out_and_comes_in_as_scores(tables):
     tables.runs.add("m", **WHOLE, **held_out(x=[50, 45, 42, 40]))
     tables.runs.add("joint", [[70, 80, 90]], zero_shot=[20, 30, 40], **held_out(x=[50, 49]))

@@ -30,7 +30,7 @@ def findings(section: Section) -> dict[str, list[str]]:
             *_verdicts(comparisons),
             *_power(comparisons),
             *_variance(section, stream),
-            *_doubts(rows, comparisons),
+            *_doubts(rows, comparisons, section.group.tuned_keys),
         ]
     return found
 
@@ -95,10 +95,12 @@ def _power(comparisons: Sequence[Comparison]) -> Iterator[str]:
     if tested := [each for each in undecided if not math.isnan(each.test.p)]:
         sizes = _span([number(size, 1) for size in sorted(each.detectable for each in tested)])
         more = _span([how_many(needed) for needed in sorted(each.more_needed for each in tested)])
+        remedy = f"To show the margin of {question.margin:g} would take about {more} more {units}."
+        if more == "0":
+            remedy = f"That is within the margin of {question.margin:g} already, and the estimate is smaller still."
         yield (
             f"With {POWER:.0%} power, they could have shown a difference of {sizes} points"
-            f"{', depending on the method' if len(tested) > 1 else ''}. "
-            f"To show the margin of {question.margin:g} would take about {more} more {units}."
+            f"{', depending on the method' if len(tested) > 1 else ''}. {remedy}"
         )
     if untested := len(undecided) - len(tested):
         yield (
@@ -117,7 +119,9 @@ def _variance(section: Section, stream: str) -> Iterator[str]:
         )
 
 
-def _doubts(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Iterator[str]:
+def _doubts(rows: Sequence[Row], comparisons: Sequence[Comparison], tuned_keys: Sequence[str]) -> Iterator[str]:
+    if tuned_keys:
+        yield f"The methods also differ in {listed(tuned_keys)}, which is fair only if each was tuned alike."
     if unequal := [each.row for each in comparisons if each.p_holm < LEVEL and each.has_unequal_replay]:
         yield f"The amount of replay differs too for {_names(unequal)}, and may explain the difference."
     if tasks := never_learned(rows):

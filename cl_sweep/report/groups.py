@@ -25,6 +25,7 @@ class Group:
     name: str
     runs: list[Run]
     problems: list[str]
+    other_held_out: list[Run]  # further copies of the runs, which were evaluated on other held-out tasks
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -65,17 +66,23 @@ def _common_setting(runs: Sequence[Run]) -> dict[str, Any]:
 
 def _group(name: str, runs: list[Run]) -> Group:
     problems = settle_streams(runs) + _settle_labels(runs)
-    kept = []
+    kept, other_held_out = [], []
     for copies in bunch(runs, lambda run: (run.stream, run.label, run.trial)).values():
         first, *others = sorted(copies, key=_fullness, reverse=True) if len(copies) > 1 else copies
         kept.append(first)
+        held_out_sets = [first.held_out_set]
         for other in others:
+            if other.held_out_set and other.held_out_set not in held_out_sets:
+                held_out_sets.append(other.held_out_set)
+                other_held_out.append(other)
+                if other.scores[-1] == first.scores[-1]:
+                    continue
             differs = "" if other.scores[-1] == first.scores[-1] else " Their final scores differ."
             problems.append(
                 f"Duplicate: {other.source} is the same run as {first.source}, which alone counts.{differs}"
             )
     kept.sort(key=_table_order)
-    return Group(name, kept, problems + _missing(kept) + _several_devices(kept))
+    return Group(name, kept, problems + _missing(kept) + _several_devices(kept), other_held_out)
 
 
 def _settle_labels(runs: Sequence[Run]) -> list[str]:
@@ -105,10 +112,10 @@ def _time_written(run: Run) -> int:
     return run.folder.result_path.stat().st_mtime_ns if run.folder else 0
 
 
-def _fullness(run: Run) -> tuple[int, bool]:
+def _fullness(run: Run) -> tuple[int, int, bool]:
     """Of two copies of a run, the one with more scores, or with its predictions, serves more tables."""
-    rows = [*run.scores, run.zero_shot or [], *run.held_out_scores.values()]
-    return sum(score is not None for row in rows for score in row), run.has_predictions
+    rows = [*run.scores, run.zero_shot or []]
+    return sum(score is not None for row in rows for score in row), len(run.held_out_scores), run.has_predictions
 
 
 def _table_order(run: Run) -> tuple[Any, ...]:

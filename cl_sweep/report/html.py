@@ -30,13 +30,19 @@ def as_html(sections: Sequence[Section], pictures: Sequence[Sequence[Picture]], 
         lstrip_blocks=True,
     )
     templates.filters |= {"base64": lambda content: b64encode(content).decode(), "counted": counted}
-    chapters = sorted(map(_chapter, sections, pictures), key=lambda chapter: -len(chapter.section.group.runs))
+    chapters = sorted(map(_chapter, sections, pictures), key=_place)
     return templates.get_template("report.html").render(
         chapters=chapters,
         warnings=[line for line in problems if line.startswith(RUN_WARNING)],
         left_out=sum(line.startswith("Left out") for line in problems),
         problems=[line for line in problems if not line.startswith(RUN_WARNING)],
     )
+
+
+def _place(chapter: Chapter) -> tuple[bool, int]:
+    """The largest first, but a tuning's grid after all results."""
+    runs = chapter.section.group.runs
+    return runs[0].setting.get("eval", {}).get("split") == "holdout", -len(runs)
 
 
 def _chapter(section: Section, pictures: Sequence[Picture]) -> Chapter:

@@ -19,11 +19,11 @@ def detectable_difference(test: PairedTest, level: float) -> float:
 
 def more_pairs_needed(test: PairedTest, difference: float, level: float) -> float:
     """To make `difference` detectable, if the spread stays as it is. Infinite past MAX_PAIRS."""
-    if math.isnan(test.spread):
+    if math.isnan(test.error):
         return math.nan
 
     def is_enough(pairs: int) -> bool:
-        return _errors_needed(pairs, level) * test.spread / math.sqrt(pairs) <= difference
+        return _errors_needed(pairs, level) * test.error * math.sqrt(test.pairs / pairs) <= difference
 
     needed = bisect_left(range(MAX_PAIRS + 1), True, lo=MIN_PAIRS, key=is_enough)
     return math.inf if needed > MAX_PAIRS else max(0, needed - test.pairs)

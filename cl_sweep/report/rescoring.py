@@ -40,7 +40,7 @@ def rescore(run: Run, data: dict[str, dict[str, Any]], how: Rescoring) -> None:
         for stage, row in enumerate(run.scores):
             if row[column] is not None:
                 row[column] = predictions.score(stage)
-                if how.normalize and predictions.matches_labels and run.invalid_labels:
+                if (how.normalize or how.metric) and predictions.matches_labels and run.invalid_labels:
                     run.invalid_labels[stage][column] = predictions.invalid_share(stage)
     run.setting_name += f", {how}"
 

@@ -104,7 +104,7 @@ def _against_per_task(references: dict[str, Row], run: Run) -> float | None:
 
 def held_out_table(group: Group, compared: Compared) -> Table | None:
     """Runs with other held-out tasks, or other data in them, stand under a heading of their own."""
-    runs = [run for run in group.runs if _held_out_change(run) is not None]
+    runs = [run for run in (*group.runs, *group.other_held_out) if _held_out_change(run) is not None]
     sets = list(bunch(runs, lambda run: json.dumps(run.held_out_set, sort_keys=True)).values())
     if not sets:
         return None
