@@ -9,18 +9,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import LEARNS, Study, example, needs, refusal, runner_for
+from helpers import LEARNS, Study, example, needs, refusal, runner_for, settings_of
 from interruptions import run_in_pieces
 from models import EOS, learner_for, outputs_in_plain_peft, save_model
 from peft import LoraConfig, get_peft_model
 from test_learner import ALL_LAYERS, DEVICES, assert_same, gradient, mixed_batch, reference_gradient, reference_output
 from torch.fx.experimental.proxy_tensor import make_fx
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.operations import count_operations
 from cl_sweep.model.decoder import Block
 from cl_sweep.model.graphs import bucket
+from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.shelf import Shelf
+from cl_sweep.model.tiny import tiny_folder
 from cl_sweep.train.graph_trial import try_graphs
 
 
@@ -178,6 +180,26 @@ def test_a_study_computes_its_frozen_layers_once(study, tmp_path, monkeypatch):
 
     pieces = run_in_pieces(Study(tmp_path / "other"), monkeypatch, options, pieces=9)
     assert pieces.essence() == cold.essence()
+
+
+def test_targets_that_begin_at_another_block_do_not_share_its_cache(study, tmp_path):
+    config = AutoConfig.from_pretrained(tiny_folder(settings_of().data.cache), num_hidden_layers=3, layer_types=None)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "deeper")
+    load_tokenizer(tiny_folder(settings_of().data.cache)).save_pretrained(tmp_path / "deeper")
+    for targets in ("q_proj", "layers.2.self_attn.q_proj"):
+        options = f"model.path={tmp_path / 'deeper'}", "lora.layers=2", f"lora.targets=[{targets}]", "lora.dropout=0"
+        runner = runner_for(study, *options, "method=none")
+        batch = runner.stage.batch(1)
+        assert runner.learner.engine.frozen
+        assert_same(gradient(runner.learner, batch), reference_gradient(runner.learner, batch))
+
+
+def test_processes_that_fill_a_shelf_at_once_keep_near_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("cl_sweep.model.shelf.LOOK_EVERY_BYTES", 2000)
+    shelves = [Shelf(tmp_path, "model", 50_000) for _ in range(4)]
+    for at in range(200):
+        shelves[at % 4].put(at.to_bytes(16), bytes(1000))
+    assert 45_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 50_000 + 4 * 2000
 
 
 def test_too_many_layers_are_refused(study, capsys):

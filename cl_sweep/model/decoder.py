@@ -128,8 +128,9 @@ class Decoder:
         first_half, second_half = sin.chunk(2, dim=-1)
         rotation = cos, torch.cat([-first_half, second_half], dim=-1)
         trains = torch.is_grad_enabled()
-        in_pieces = hidden.is_cpu and self.splits_mlp and not trains
         for block in blocks:
+            # The frozen blocks' output is kept for other methods, so it must round alike in all.
+            in_pieces = hidden.is_cpu and not trains and (self.splits_mlp or block.index < self.first_adapted)
             run: Any = block
             if self.recomputes and trains and block.index >= self.first_adapted:
                 run = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)

@@ -14,6 +14,7 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 HEADER = struct.Struct("<16sQI")  # the key, the content's length, and a checksum of both key and content
+LOOK_EVERY_BYTES = 2**26  # so that processes which write at once see each other's entries, and the folder's size
 
 
 class Shelf:
@@ -24,11 +25,12 @@ class Shelf:
         self.places: dict[bytes, tuple[Path, int, int, int]] = {}
         self.known_sizes: dict[Path, int] = {}
         self.size = 0
+        self.written_since_refresh = 0
         self.is_full = False
 
     def refresh(self) -> None:
         """Finds what has been added since."""
-        self.size = 0
+        self.size = self.written_since_refresh = 0
         for path in self.folder.glob("*.bin"):
             with suppress(OSError):  # the folder may be deleted at any time
                 size = path.stat().st_size
@@ -66,10 +68,17 @@ class Shelf:
         self.places[key] = self.own, end - len(content), len(content), checksum
         self.known_sizes[self.own] = end
         self.size += HEADER.size + len(content)
+        self.written_since_refresh += len(content)
+        if self.written_since_refresh >= LOOK_EVERY_BYTES:
+            self.refresh()
 
     def _give_up(self, why: str) -> None:
         self.is_full = True
-        log.warning("%s %s. What it lacks is computed each time, which is slower and gives the same.", self.folder, why)
+        log.warning(
+            "%s %s. What it lacks is computed each time, which is slower and gives the same. It may be deleted.",
+            self.folder,
+            why,
+        )
 
     def _index(self, path: Path, size: int) -> None:
         offset = self.known_sizes.get(path, 0)

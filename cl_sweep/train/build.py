@@ -22,7 +22,7 @@ from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.loop import Runner
 from cl_sweep.train.parts import build_parts
-from cl_sweep.train.result import describe_environment
+from cl_sweep.train.result import describe_environment, what_rounds
 from cl_sweep.train.stages import Stages
 
 DEFAULT_THREADS = torch.get_num_threads()
@@ -75,5 +75,6 @@ def use_frozen_cache(run: PlannedRun, learner: Learner) -> None:
     limit = round(run.settings.compute.frozen_cache_gb * 1e9)
     if limit and run.settings.lora.layers and isinstance(learner.engine, PackedEngine):
         # Another device or library rounds differently, and so do the kernels that go with a compiler.
-        maker = run.identity["model"], run.settings.lora.layers, describe_environment(learner), learner.compute.compile
+        machine = what_rounds(describe_environment(learner)), learner.compute.compile
+        maker = run.identity["model"], learner.engine.decoder.first_adapted, machine
         learner.engine.keep_frozen_blocks_on(Shelf(run.settings.study_dir / ".frozen_layers", digest(maker), limit))

@@ -24,6 +24,7 @@ from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.checkpoint import load_state, save_state
 from cl_sweep.train.loop import Event, Runner
+from cl_sweep.train.result import what_rounds
 from cl_sweep.train.state import restore, state_of
 
 log = logging.getLogger(__name__)
@@ -58,9 +59,7 @@ class SharedFirstTask:
 
 
 def offer_path(run: PlannedRun, environment: dict[str, Any]) -> Path:
-    """Other libraries or devices round differently, and so do other threads on a CPU."""
-    machine = environment if environment["device"].startswith("CPU") else environment | {"threads": None}
-    return run.first_task_stem.with_name(f"{run.first_task_stem.name}-{digest(machine)}.ckpt")
+    return run.first_task_stem.with_name(f"{run.first_task_stem.name}-{digest(what_rounds(environment))}.ckpt")
 
 
 def write_offer(path: Path, witness: "Witness") -> None:

@@ -37,6 +37,11 @@ def describe_environment(learner: Learner) -> dict[str, Any]:
     }
 
 
+def what_rounds(environment: dict[str, Any]) -> dict[str, Any]:
+    """Other libraries or devices round differently, and so do other threads on a CPU."""
+    return environment if environment["device"].startswith("CPU") else environment | {"threads": None}
+
+
 def describe_tasks(tasks: list[TextTask], runner: Runner) -> dict[str, Any]:
     return {
         task.name: {
