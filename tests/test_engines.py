@@ -239,7 +239,7 @@ def test_a_4_bit_backbone_trains_also_after_an_evaluation(tmp_path):
 
 def test_without_bitsandbytes_4_bits_are_refused_at_once(study, capsys, monkeypatch):
     monkeypatch.setattr("cl_sweep.model.files.find_spec", lambda name: None)
-    assert "cl-sweep[4bit]" in refusal(capsys, study.arguments("model.quantization=nf4"))
+    assert ".[4bit]" in refusal(capsys, study.arguments("model.quantization=nf4"))
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,9 @@ def model_name(model: ModelSettings) -> str:
 def find_model(model: ModelSettings, cache: Path) -> ModelFiles | None:
     """The model if it is on this machine, or None if it has yet to be downloaded. No network is used."""
     if model.quantization and not find_spec("bitsandbytes"):
-        raise UserError(f"model.quantization={model.quantization} needs bitsandbytes: pip install 'cl-sweep[4bit]'.")
+        raise UserError(
+            f"model.quantization={model.quantization} needs bitsandbytes: run pip install '.[4bit]' in cl_sweep's folder."
+        )
     if model.path == TINY_PATH:
         return _identify(tiny_folder(cache), model, cache, revision=None)
     folder = user_path(model.path)
