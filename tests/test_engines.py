@@ -183,7 +183,8 @@ def test_a_study_computes_its_frozen_layers_once(study, tmp_path, monkeypatch):
 
 
 def test_targets_that_begin_at_another_block_do_not_share_its_cache(study, tmp_path):
-    config = AutoConfig.from_pretrained(tiny_folder(settings_of().data.cache), num_hidden_layers=3, layer_types=None)
+    deeper = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3}
+    config = AutoConfig.from_pretrained(tiny_folder(settings_of().data.cache), **deeper)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "deeper")
     load_tokenizer(tiny_folder(settings_of().data.cache)).save_pretrained(tmp_path / "deeper")
     for targets in ("q_proj", "layers.2.self_attn.q_proj"):

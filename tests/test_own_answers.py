@@ -258,9 +258,11 @@ def test_a_run_gives_inspects_warnings_and_they_reach_the_tables(study, tmp_path
 def test_a_finished_run_gains_a_warning_that_arises_later(study, tmp_path):
     root = tmp_path / "tasks"
     write(root / "t" / "train.jsonl", as_lines({"input": f"q{at}", "output": "x"} for at in range(6)))
-    before = study.run(*stream(root), "method=none").result
+    run = study.run(*stream(root), "method=none")
+    before = run.result
     write(root / "t" / "more.csv", "input,output\na,b\n")
     for _ in range(2):
-        after = study.run(*stream(root), "method=none").result
+        assert study.sweep(*stream(root), "method=none") == []
+        after = run.result
         [warning] = after["warnings"]
         assert "no task reads: t/more.csv" in warning and after | {"warnings": []} == before

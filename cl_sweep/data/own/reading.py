@@ -51,7 +51,7 @@ class TaskReader:
 
         metric, labels = self._settle_answers()
         instruction = self._instruction(labels)
-        self._remark_on_rows(labels)
+        self._remark_on_rows(labels, is_trained=selection.train_limit != 0)
         # What was added later counts only where it applies, so that other runs keep their hashes.
         regrouped = [sorted(part.rows) for part in (set_aside, holdout) if part.is_regrouped]
         checksums = {name: survey.checksum for name, survey in self.surveys.items()}
@@ -191,10 +191,10 @@ class TaskReader:
         self.remarks.note(f'is given the instruction "{instruction}"; {self.remarks.key("instruction")}= changes that')
         return instruction
 
-    def _remark_on_rows(self, labels: tuple[str, ...]) -> None:
+    def _remark_on_rows(self, labels: tuple[str, ...], is_trained: bool) -> None:
         main, remarks = self.surveys[self.main], self.remarks
         self.rows.remark_on_unread(answers_are_letters=main.answers.keys() <= set(LETTERS))
-        files = self.settings.files.get("train", ()) if self.main == "train" else ()
+        files = self.settings.files.get("train", ()) if is_trained else ()
         if any(path.stem == self.name for path in files) and EVALUATION_WORD.search(self.name):
             remarks.warn(
                 "is trained on, though its name suggests a split for evaluation. List it in stream.held_out or, to "
