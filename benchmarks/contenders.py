@@ -23,7 +23,6 @@ from cl_sweep.model.device import choose_device, choose_precision
 from cl_sweep.model.loading import load_backbone, load_tokenizer
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.build import build_learner
-from cl_sweep.train.loop import learning_rate
 
 USUAL, GROUPED, PADDING_FREE, OURS = "usual", "grouped by length", "padding-free", "cl_sweep"
 USUAL_SCORING_BATCH = 8  # Trainer's default
@@ -55,7 +54,7 @@ class Ours:
         optimizer, size = self.learner.new_optimizer(), self.settings.batch_size
         starts = range(0, len(sample.shuffled), size)
         for step, start in enumerate(starts, 1):
-            lr = learning_rate(self.settings, step, len(starts))
+            lr = self.settings.lr_at(step, len(starts))
             loss, gradient = self.learner.gradient(sample.shuffled[start : start + size], dropout_seed=step)
             self.learner.update(loss, gradient, optimizer, lr)
         return 0.0

@@ -14,7 +14,6 @@ from cl_sweep.model.attention import PaddedAttention
 from cl_sweep.model.kernels import Kernels, has_onednn
 from cl_sweep.replay import KlCue, PerfCue
 from cl_sweep.replay.prober import Prober
-from cl_sweep.train.loop import learning_rate
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 ALL_LAYERS = "lora.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
@@ -226,7 +225,7 @@ def test_training_equals_trainer_with_peft(folders, tmp_path):
     optimizer, start = learner.new_optimizer(), learner.weights.detach().clone()
     for step in range(1, 7):
         before = learner.weights.detach().clone()
-        _, l2 = take_step(learner, batch[2 * step - 2 : 2 * step], optimizer, learning_rate(train, step, 6))
+        _, l2 = take_step(learner, batch[2 * step - 2 : 2 * step], optimizer, train.lr_at(step, 6))
         assert l2 == pytest.approx((learner.weights - before).norm().item(), rel=1e-5)
     expected = torch.cat([weight.flatten() for weight in theirs.parameters() if weight.requires_grad])
     assert (learner.weights - expected).norm() < 1e-3 * (expected - start).norm()

@@ -9,7 +9,6 @@ from cl_sweep.data.encoding import Encoder
 from cl_sweep.data.streams import Sources
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.tiny import tiny_folder
-from cl_sweep.train.loop import learning_rate
 
 SEVEN = ("stream=trace", "stream.held_out=[MeetingBank]")
 
@@ -84,7 +83,7 @@ def test_epochs_by_task_set_the_steps_also_in_joint_training(study):
 
 def test_a_constant_learning_rate_keeps_its_warm_up():
     train = train_settings(lr=1.0, warmup_steps=2, lr_schedule="constant")
-    assert [learning_rate(train, step, 5) for step in range(1, 6)] == [0, 0.5, 1, 1, 1]
+    assert [train.lr_at(step, 5) for step in range(1, 6)] == [0, 0.5, 1, 1, 1]
 
 
 def test_o_loras_prompts(real_data, tokenizer):

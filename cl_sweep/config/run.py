@@ -88,6 +88,15 @@ class TrainSettings:
     lr_schedule: Literal["linear", "constant"] = "linear"
     beta2: Annotated[NonNegative, Field(lt=1)] = 0.999
 
+    def lr_at(self, step: int, steps: int) -> float:
+        """Linear warm-up and decay as transformers counts them: step 1 of a warm-up has a learning rate of 0."""
+        done = step - 1
+        if done < self.warmup_steps:
+            return self.lr * done / self.warmup_steps
+        if self.lr_schedule == "constant":
+            return self.lr
+        return self.lr * (steps - done) / (steps - self.warmup_steps)
+
 
 @settings
 class EvalSettings:

@@ -6,6 +6,7 @@ These names are public. Method files use them as `_target_`, which is part of a 
 from cl_sweep.replay.clock import DriftClock
 from cl_sweep.replay.controls import LastStep, RandomSteps, StepLadder, UniformSteps
 from cl_sweep.replay.cues import Cue, KlCue, PerfCue
+from cl_sweep.replay.even import EvenDrift
 from cl_sweep.replay.forecast import Forecast
 from cl_sweep.replay.gate import Gate
 from cl_sweep.replay.mixers import FixedCue
@@ -17,6 +18,7 @@ __all__ = [
     "Cue",
     "Decision",
     "DriftClock",
+    "EvenDrift",
     "EwcPenalty",
     "FixedCue",
     "Forecast",

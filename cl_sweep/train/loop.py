@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
-from cl_sweep.config.run import TrainSettings
 from cl_sweep.data.batches import count_steps, nth_batch, scoring_batches
 from cl_sweep.data.encoding import Encoder, Example
 from cl_sweep.errors import UserError
@@ -33,16 +32,6 @@ from cl_sweep.train.stages import Stages
 
 Event = dict[str, Any]
 ACCOUNTS = ("train", "replay", "score", "penalty", "method")
-
-
-def learning_rate(train: TrainSettings, step: int, steps: int) -> float:
-    """Linear warm-up and decay as transformers counts them: step 1 of a warm-up has a learning rate of 0."""
-    done = step - 1
-    if done < train.warmup_steps:
-        return train.lr * done / train.warmup_steps
-    if train.lr_schedule == "constant":
-        return train.lr
-    return train.lr * (steps - done) / (steps - train.warmup_steps)
 
 
 def _joined(own: Event, more: dict[str, float]) -> Event:
@@ -277,7 +266,7 @@ class Runner:
         step, lr, replaying = self.cursor.step, stage.train.lr, kind == "replay"
         if kind == "train":
             step += 1
-            lr = learning_rate(stage.train, step, stage.steps)
+            lr = stage.train.lr_at(step, stage.steps)
         elif replay and replaying:
             lr *= replay.lr_scale
         self.model.turn = turn = Turn(

@@ -1,0 +1,68 @@
+"""A clock with a budget: its passes come at even steps of drift, where the doubling ladder spends them early."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from pydantic import validate_call
+
+from cl_sweep.config.fields import STRICT
+from cl_sweep.replay.clock import RELATIVE_TOLERANCE
+from cl_sweep.replay.pacing import windows
+from cl_sweep.replay.prober import Prober
+from cl_sweep.replay.schedule import Decision, Schedule, Stage, Step
+
+
+@dataclass
+class Ladder:
+    """One task's."""
+
+    rung: float = 0.0  # the drift between passes; 0 if it is not known
+    deadlines: list[int] = field(default_factory=list)  # the last step for each pass of the budget
+    rates: list[float] = field(default_factory=list)  # what each step's length is divided by
+    tau: float = 0.0
+    spent: int = 0
+
+
+class EvenDrift(Schedule):
+    needs_budget = True
+
+    @validate_call(config=STRICT)
+    def __init__(self, drift: Literal["l2", "l2_over_lr"], last: Literal["before_end", "at_end"]) -> None:
+        self.drift, self.last = drift, last
+        self.ladder = Ladder()
+
+    def start_task(self, stage: Stage) -> None:
+        passes = (stage.budget or 0) if stage.memory else 0
+        # A task is expected to drift as far in a step as the one before it did.
+        expected = self.ladder.tau / max(1, len(self.ladder.rates)) * stage.steps
+        gaps = passes + 1 if self.last == "before_end" else max(1, passes)
+        steps = range(1, stage.steps + 1)
+        self.ladder = Ladder(
+            rung=expected / gaps,
+            deadlines=[window.closes for window in windows(stage.steps, passes, earlier=0, later=1)],
+            rates=[stage.train.lr_at(step, stage.steps) if self.drift == "l2_over_lr" else 1.0 for step in steps],
+        )
+
+    def after_step(self, step: Step, prober: Prober) -> Decision:
+        ladder, before = self.ladder, self.ladder.spent
+        if rate := ladder.rates[step.number - 1]:
+            ladder.tau += step.l2 / rate
+        while self._is_due(step.number):
+            ladder.spent += 1
+        trace = {"tau": ladder.tau}
+        if ladder.rung and ladder.spent < len(ladder.deadlines):
+            trace["next_threshold"] = ladder.rung * (ladder.spent + 1)
+        return Decision(passes=ladder.spent - before, trace=trace)
+
+    def _is_due(self, step: int) -> bool:
+        ladder = self.ladder
+        if ladder.spent == len(ladder.deadlines):
+            return False
+        threshold = ladder.rung * (ladder.spent + 1) * (1 - RELATIVE_TOLERANCE)
+        return 0 < threshold <= ladder.tau or step >= ladder.deadlines[ladder.spent]
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.ladder)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ladder = Ladder(**state)
