@@ -42,7 +42,7 @@ def find_model(model: ModelSettings, cache: Path) -> ModelFiles | None:
     """The model if it is on this machine, or None if it has yet to be downloaded. No network is used."""
     if model.quantization and not find_spec("bitsandbytes"):
         raise UserError(
-            f"model.quantization={model.quantization} needs bitsandbytes: run pip install '.[4bit]' in cl_sweep's folder."
+            f"model.quantization={model.quantization} needs bitsandbytes: pip install '.[4bit]' in a clone."
         )
     if model.path == TINY_PATH:
         return _identify(tiny_folder(cache), model, cache, revision=None)

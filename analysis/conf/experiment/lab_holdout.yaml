@@ -11,7 +11,7 @@ model:
 eval:
   split: holdout
 sweep:
-  - seed=7,8 order=all method=none,baseline
-  - seed=7,8 order=all method=uniform method.passes=4
-  - seed=7,8 order=all method=even method.passes=4 method.drift=l2 method.last=before_end,at_end
-  - seed=7,8 order=all method=even method.passes=4 method.drift=l2_over_lr method.last=before_end
+  - seed=7 order=all method=none
+  - seed=7,8 order=all method=baseline,uniform method.passes=4
+  - seed=7 order=all method=even method.passes=4 method.drift=l2 method.last=before_end,at_end
+  - seed=7 order=all method=even method.passes=4 method.drift=l2_over_lr method.last=before_end
