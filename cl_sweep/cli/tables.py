@@ -23,6 +23,7 @@ from cl_sweep.report.render import as_text
 from cl_sweep.report.rescoring import Rescoring
 from cl_sweep.report.scores_csv import read_score_files
 from cl_sweep.report.sections import make_section
+from cl_sweep.report.studies import STUDIES_FILE, read_studies
 from cl_sweep.report.tables.differences import UNITS
 from cl_sweep.store.folder import find_runs
 
@@ -37,6 +38,18 @@ def main(arguments: list[str]) -> int:
     paths = output_folders(options.paths)
     if paths is None:
         raise UserError("`tables` takes folders and CSV files, not a sweep's settings. Name the folder of its runs.")
+    out = options.out or _default_out(paths[0])
+    if len(paths) > 1 or not (paths[0] / STUDIES_FILE).is_file():
+        _make_tables(paths, options, out)
+        return 0
+    for name, (own_paths, study) in read_studies(paths[0]).items():
+        print(f"==== {name} ====\n")
+        _make_tables(own_paths, _parse(arguments, study.options), out / name)
+        print()
+    return 0
+
+
+def _make_tables(paths: Sequence[Path], options: argparse.Namespace, out: Path) -> None:
     runs, problems = _read(paths, options)
     if not runs:
         for problem in problems:
@@ -57,11 +70,9 @@ def main(arguments: list[str]) -> int:
         print("".join(f"{as_text(table)}\n\n" for table in section.tables), end="")
         _print_lines(section.group.problems)
     _print_lines(problems)
-    out = options.out or _default_out(paths[0])
     write_files(out, files | table_files(sections, problems), paths)
     more = ", with figures and report.html" if options.report else "; --report adds figures and report.html"
     print(f"Markdown, LaTeX and CSV are in {out}{more}.")
-    return 0
 
 
 def _no_runs(paths: Sequence[Path]) -> UserError:
@@ -72,7 +83,7 @@ def _no_runs(paths: Sequence[Path]) -> UserError:
     return UserError(message)
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def _parse(arguments: list[str], defaults: dict[str, object] | None = None) -> argparse.Namespace:
     parser = Parser("tables", "Turns finished runs, or a CSV file of scores, into tables. See docs/analysis.md.")
     add = parser.add_argument
     add("paths", nargs="*", metavar="FOLDER_OR_CSV", help="default: outputs")
@@ -102,6 +113,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("-cd", "--config-dir", action="append", default=[], type=user_path, metavar="DIR", help="holds your own metric")
     add("--merge", action="store_true", help="put the CSV files in one set of tables; they must share one setting")
     add("--encoding", type=text_encoding, default="utf-8-sig", help="of CSV files (default: UTF-8)")
+    parser.set_defaults(**defaults or {})
     options = parser.parse_intermixed_args(arguments)
     if not 0 < options.margin < math.inf:
         parser.error(f"--margin {options.margin:g} should be a number of points above 0")

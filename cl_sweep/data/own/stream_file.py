@@ -4,12 +4,11 @@ import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from cl_sweep.config.fields import as_list, describe
 from cl_sweep.config.stream import DatasetSettings
-from cl_sweep.data.delimited import open_text
+from cl_sweep.data.yaml_file import read_yaml
 from cl_sweep.errors import UserError, did_you_mean
 
 Name = Annotated[str, AfterValidator(lambda name: unicodedata.normalize("NFC", name))]
@@ -88,18 +87,4 @@ def stream_keys(given: Any, file: Path | None = None) -> StreamKeys:
 
 
 def read_stream_file(path: Path) -> StreamKeys:
-    try:
-        with open_text(path, "utf-8-sig", setting=None) as file:
-            return stream_keys(yaml.load(file, Loader=_TextLoader) or {}, path)
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Every value stays text: a task called 007 or no, and an instruction that holds ${x}."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(problem="a name stands twice in the mapping", problem_mark=node.start_mark)
-        return mapping
+    return stream_keys(read_yaml(path) or {}, path)
