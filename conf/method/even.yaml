@@ -5,9 +5,9 @@ label: Even drift
 passes: 6
 match: null
 # What a step adds to the clock: its length (l2), or that over its learning rate (l2_over_lr).
-drift: l2
+drift: l2_over_lr
 # Where the last rung lies: one rung short of the drift that the task is expected to reach (before_end), or on it (at_end).
-last: at_end
+last: before_end
 memory: ${memory}
 replay: ${replay}
 schedule:
