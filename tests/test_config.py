@@ -68,6 +68,8 @@ def test_values_work_as_typed(arguments, labels):
         ("diagnosis", 56),
         ("demo", 3),
         ("controls", 21),
+        ("lab_timing", 120),
+        ("lab_robustness", 24),
         ("measured", 27),
         ("measured_forecast", 36),
         ("baselines", 24 * 8),

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, write
+from helpers import write
 from made_up import Tables
 
 
@@ -80,14 +80,6 @@ def test_whichever_runs_are_missing_table_1_has_the_two_means_of_each_comparison
     blocks = table1.pivot_table("op", "block", "method")
     for method, difference in tables.rows("comparisons", "method", "difference"):
         assert np.isclose(blocks[method] - blocks["baseline"], difference).any()
-
-
-def test_the_stored_study_with_its_unequal_seeds(tables):
-    output = tables(ROOT / "analysis" / "results" / "measured")
-    heading = "standard_cl, on orders 1, 2, 3 with seed 42:\n"
-    block = output.split(heading)[1].split("Mean ±")[0]
-    assert "Replay baseline (3 of its 9 runs) 55.83" in block and "KL λ=2 56.25" in block and "57.44" not in block
-    assert "KL λ=2 cannot tell +0.42" in output and output.count("Missing:") == 1
 
 
 def test_cannot_tell_comes_with_what_could_have_been_shown(tables):

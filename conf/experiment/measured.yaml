@@ -1,5 +1,5 @@
 # @package _global_
-# The study of docs/results.md: Table 1, the λ grid and timing controls, at a size that a CPU can run.
+# Table 1, the λ grid and timing controls, at a size that a CPU can run.
 defaults:
   - override /stream: standard_cl
   - override /model: smollm2_135m

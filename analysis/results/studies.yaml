@@ -1,0 +1,14 @@
+# The sets of tables behind docs/results.md.
+lab_holdout:
+  runs: [lab_holdout/*-seed7-*]
+  baseline: uniform
+  margin: 1.5
+lab_holdout_noise:
+  runs: [lab_holdout/*-baseline-*, lab_holdout/*-uniform-*]
+  margin: 1.5
+lab_timing:
+  margin: 1.5
+forecast:
+  baseline: uniform
+forecast_designs:
+clock_check:
