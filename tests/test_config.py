@@ -315,6 +315,6 @@ def test_help_validation_status_and_tables_import_no_torch(study):
         "exit 0",
         "exit 0",
     ]
-    assert any("baseline, derpp, end, ewc" in line for line in lines)
+    assert any("baseline, derpp, end, even, ewc" in line for line in lines)
     assert sum(line.startswith("In all: ") and "of memory" in line for line in lines) == 2
     assert lines[-1] == "False"

@@ -8,7 +8,14 @@ lab_holdout_noise:
   margin: 1.5
 lab_timing:
   margin: 1.5
+lab_even:
+  runs: [lab_timing/*-as-baseline-*]
+  baseline: uniform
+  margin: 1.5
 forecast:
   baseline: uniform
 forecast_designs:
 clock_check:
+  runs: [clock_check/standard_cl-*]
+clock_check_long:
+  runs: [clock_check/long_seq-*, clock_check/superni-*]
