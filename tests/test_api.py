@@ -81,9 +81,9 @@ def test_a_parts_own_key_is_a_column_if_it_alone_tells_runs_apart(study):
     assert sorted(cl_sweep.load_results(study.output_dir)["method.schedule.mixer.weight"]) == [0.3, 0.5]
 
 
-def test_the_stored_study_loads_with_the_scores_of_the_readme():
-    runs = cl_sweep.load_results(ROOT / "analysis" / "results" / "measured")
-    assert runs.query("method == 'none'")["op"].mean() == pytest.approx(49.33, abs=0.005)
+def test_the_stored_study_loads_with_the_scores_of_the_docs():
+    runs = cl_sweep.load_results(ROOT / "analysis" / "results" / "lab_timing")
+    assert runs.query("method == 'none'")["op"].mean() == pytest.approx(36.51, abs=0.005)
 
 
 def test_what_is_not_a_whole_run_is_named(study, tmp_path):

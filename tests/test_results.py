@@ -1,9 +1,12 @@
 """The runs in analysis/results, and the docs that quote them."""
 
 import pandas as pd
+import pytest
 from helpers import ROOT, Finished
 
 from cl_sweep.cli import main
+from cl_sweep.report.studies import read_studies
+from cl_sweep.store.folder import find_runs
 
 RESULTS = ROOT / "analysis" / "results"
 
@@ -12,37 +15,42 @@ def table_rows(path, start):
     return {line for line in path.read_text(encoding="utf-8").splitlines() if line.startswith(start)}
 
 
-def rebuild(out, folders, *options):
-    assert main(["tables", *map(str, folders), "--out", str(out), *options]) == 0
-    return {row for table in out.glob("*.md") for row in table_rows(table, "| standard_cl |")}
+@pytest.fixture(scope="module")
+def rebuilt(tmp_path_factory):
+    out = tmp_path_factory.mktemp("rebuilt")
+    assert main(["tables", str(RESULTS), "--out", str(out)]) == 0
+    return out
 
 
-def test_every_stored_run_is_read(tmp_path):
-    rebuild(tmp_path, [RESULTS])
-    runs = set()
-    for scores in tmp_path.glob("*/scores.csv"):
-        columns = pd.read_csv(scores)[["stream", "method", "order", "seed"]]
-        runs |= {(scores, *run) for run in columns.itertuples(index=False)}
-    assert len(runs) == len(list(RESULTS.glob("*/*/result.json"))) > 0
+def test_every_stored_run_is_in_a_study():
+    named = {run.path for paths, _ in read_studies(RESULTS).values() for path in paths for run in find_runs(path)}
+    assert named == {path.parent for path in RESULTS.glob("*/*/result.json")}
 
 
-def test_the_docs_show_rows_that_the_runs_give(tmp_path):
-    study = [run for run in RESULTS.glob("measured/*seed42*") if "-as-baseline-" not in run.name]
-    rebuilt = rebuild(tmp_path / "study", study)
-    rebuilt |= rebuild(tmp_path / "forecast", RESULTS.glob("measured/*baseline*"), "--baseline", "uniform")
-    for page in ("README.md", "docs/results.md"):
-        shown = table_rows(ROOT / page, "| standard_cl |")
-        assert shown and not shown - rebuilt, page
+def test_the_lab_studies_are_whole(rebuilt):
+    assert list(pd.read_csv(rebuilt / "lab_timing" / "table1.csv")["runs"]) == [12] * 10
+    assert not list(rebuilt.glob("lab_*/**/problems.txt"))
 
 
-def test_the_docs_show_what_predicts_forgetting(tmp_path):
-    rebuild(tmp_path, RESULTS.glob("measured/*forecast*"))
-    signals = pd.read_csv(tmp_path / "foretelling.csv").groupby("signal")
-    rows = table_rows(ROOT / "docs" / "results.md", "| `")
-    assert len(signals) == 8
-    for signal, outcomes in signals:
-        cells = " | ".join(f"{value:+z.2f}" for value in outcomes["r2" if signal == "step count" else "gain"])
-        assert f"| `{signal}` | {cells} |" in rows
+def test_the_docs_show_rows_that_the_runs_give(rebuilt):
+    rows = {row for table in rebuilt.glob("*/*.md") for row in table_rows(table, "| standard_cl |")}
+    shown = table_rows(ROOT / "docs" / "results.md", "| standard_cl |")
+    assert shown and not shown - rows
+
+
+@pytest.mark.parametrize(
+    ("study", "method", "page", "words"),
+    [
+        ("lab_timing", "Uniform, matched to Replay baseline", "README.md", "(95% interval {1:.1f} to {2:.1f})"),
+        ("lab_timing", "Uniform, matched to Replay baseline", "README.md", "by {0:.1f} points"),
+        ("lab_timing", "Even drift, matched to Replay baseline", "README.md", "gains {0:.1f} points"),
+        ("lab_timing", "KL λ=2", "docs/results.md", "| {0:+.2f} | {1:+.2f} to {2:+.2f} |"),
+        ("forecast", "Forecast, matched to Replay baseline", "docs/results.md", "interval of {1:+.2f} to {2:+.2f}"),
+    ],
+)
+def test_the_docs_quote_differences_that_the_runs_give(rebuilt, study, method, page, words):
+    row = pd.read_csv(rebuilt / study / "comparisons.csv").set_index("method").loc[method]
+    assert words.format(row["difference"], row["low"], row["high"]) in (ROOT / page).read_text(encoding="utf-8")
 
 
 def test_the_docs_show_the_clock_checks_counts():

@@ -12,6 +12,8 @@ lab_even:
   runs: [lab_timing/*-as-baseline-*]
   baseline: uniform
   margin: 1.5
+lab_robustness:
+  margin: 1.5
 forecast:
   baseline: uniform
 forecast_designs:
