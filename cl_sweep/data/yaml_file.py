@@ -8,6 +8,8 @@ import yaml
 from cl_sweep.data.delimited import open_text
 from cl_sweep.errors import UserError
 
+NULLS = ("null", "~")  # which stay text, as every value does
+
 
 def read_yaml(path: Path) -> Any:
     try:

@@ -22,6 +22,10 @@ class Ladder:
     tau: float = 0.0
     spent: int = 0
 
+    @property
+    def next_threshold(self) -> float:
+        return self.rung * (self.spent + 1)
+
 
 class EvenDrift(Schedule):
     needs_budget = True
@@ -51,14 +55,14 @@ class EvenDrift(Schedule):
             ladder.spent += 1
         trace = {"tau": ladder.tau}
         if ladder.rung and ladder.spent < len(ladder.deadlines):
-            trace["next_threshold"] = ladder.rung * (ladder.spent + 1)
+            trace["next_threshold"] = ladder.next_threshold
         return Decision(passes=ladder.spent - before, trace=trace)
 
     def _is_due(self, step: int) -> bool:
         ladder = self.ladder
         if ladder.spent == len(ladder.deadlines):
             return False
-        threshold = ladder.rung * (ladder.spent + 1) * (1 - RELATIVE_TOLERANCE)
+        threshold = ladder.next_threshold * (1 - RELATIVE_TOLERANCE)
         return 0 < threshold <= ladder.tau or step >= ladder.deadlines[ladder.spent]
 
     def state_dict(self) -> dict[str, Any]:

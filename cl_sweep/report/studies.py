@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, TypeAdapter, ValidationError
 
 from cl_sweep.config.fields import Names, Positive, describe, folder_name, settings
-from cl_sweep.data.yaml_file import read_yaml
+from cl_sweep.data.yaml_file import NULLS, read_yaml
 from cl_sweep.errors import UserError
 
 STUDIES_FILE = "studies.yaml"
-NULLS = ("", "null", "~")  # the file is read as text
+UNSET = ("", *NULLS)
 
 
 @settings
@@ -44,9 +44,9 @@ def read_studies(folder: Path) -> dict[str, tuple[list[Path], Study]]:
 
 
 def _without_nulls(keys: Any) -> Any:
-    if keys in NULLS:
+    if keys in UNSET:
         return {}
-    return {key: value for key, value in keys.items() if value not in NULLS} if isinstance(keys, dict) else keys
+    return {key: value for key, value in keys.items() if value not in UNSET} if isinstance(keys, dict) else keys
 
 
 def _paths(file: Path, name: str, study: Study) -> list[Path]:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 
 from cl_sweep.config.fields import as_list, describe
 from cl_sweep.config.stream import DatasetSettings
-from cl_sweep.data.yaml_file import read_yaml
+from cl_sweep.data.yaml_file import NULLS, read_yaml
 from cl_sweep.errors import UserError, did_you_mean
 
 Name = Annotated[str, AfterValidator(lambda name: unicodedata.normalize("NFC", name))]
@@ -41,7 +41,7 @@ class ReadingKeys(BaseModel):
         return {
             key: value
             for key, value in (given or {}).items()
-            if value not in (None, "null", "~") and (value != "" or key == "instruction")
+            if value not in (None, *NULLS) and (value != "" or key == "instruction")
         }
 
     def given(self) -> dict[str, Any]:
