@@ -1,5 +1,5 @@
 # @package _global_
-# Many short runs on a laptop, with little enough noise to tell methods apart. Chosen for SmolLM2-135M on standard_cl.
+# Many short runs on a laptop. Chosen for SmolLM2-135M on standard_cl; docs/results.md has its limits.
 defaults:
   - small
   - _self_
