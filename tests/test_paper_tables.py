@@ -82,6 +82,15 @@ def test_whichever_runs_are_missing_table_1_has_the_two_means_of_each_comparison
         assert np.isclose(blocks[method] - blocks["baseline"], difference).any()
 
 
+def test_unequal_seeds_get_a_heading_with_the_shared_runs(tables):
+    tables.runs.add_seeds("baseline", [50, 52, 60])
+    tables.runs.add_seeds("m", [53, 54])
+    output = tables.of_runs()
+    block = output.split("s, on order 1 with seeds 1, 2:\n")[1].split("s, on order")[0].split("Mean ±")[0]
+    assert "baseline (2 of its 3 runs) 51.00" in block and "m 53.50" in block and "54.00" not in block
+    assert "m cannot tell +2.50" in output and output.count("Missing:") == 1
+
+
 def test_cannot_tell_comes_with_what_could_have_been_shown(tables):
     tables.runs.add_seeds("baseline", [50] * 4)
     tables.runs.add_seeds("m", [53, 49, 49, 49])  # the differences have a mean of 0 and a standard deviation of 2

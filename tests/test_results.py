@@ -22,9 +22,20 @@ def rebuilt(tmp_path_factory):
     return out
 
 
-def test_every_stored_run_is_in_a_study():
-    named = {run.path for paths, _ in read_studies(RESULTS).values() for path in paths for run in find_runs(path)}
+def test_every_stored_run_is_read(rebuilt):
+    named = set()
+    for study, (paths, _) in read_studies(RESULTS).items():
+        folders = {run.path for path in paths for run in find_runs(path)}
+        tables = [pd.read_csv(scores) for scores in (rebuilt / study).rglob("scores.csv")]
+        assert sum(table.groupby(["stream", "method", "order", "seed"]).ngroups for table in tables) == len(folders) > 0
+        named |= folders
     assert named == {path.parent for path in RESULTS.glob("*/*/result.json")}
+
+
+def test_the_docs_show_what_predicts_forgetting(rebuilt):
+    later = pd.read_csv(rebuilt / "forecast" / "foretelling.csv").query("outcome.str.startswith('later')")
+    best = later.query("signal != 'step count'")["gain"].max()
+    assert f"the best gained an R² of {best:.2f}" in (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
 
 
 def test_the_lab_studies_are_whole(rebuilt):
