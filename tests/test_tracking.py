@@ -43,7 +43,9 @@ def values(items):
 
 
 def all_records(run):
-    return [record for path in sorted(run.path.glob("wandb/offline-*/*.wandb")) for record in records(path)]
+    """Oldest first. The folders' names give the second only, and two attempts may begin within one."""
+    files = sorted(run.path.glob("wandb/offline-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns)
+    return [record for path in files for record in records(path)]
 
 
 def read_back(run):
