@@ -172,13 +172,16 @@ def test_other_settings_are_never_averaged_together(tables, forge, change):
     assert [list(pd.read_csv(path)["runs"]) for path in tables.out.glob("*/table1.csv")] == [[1], [1]]
 
 
-def test_runs_of_several_devices_share_a_row_and_the_devices_are_named(tables, forge):
-    forge("a", **{"provenance.device": "H100"})
-    forge("b", seed=2, **{"provenance.device": "H100"})
+def test_runs_of_several_devices_share_a_row_and_are_named_where_a_pair_mixes_them(tables, forge):
+    for seed, device in enumerate(["H100", "A100", "A100"]):
+        forge(f"a{seed}", seed=seed, **{"provenance.device": device})
+    other = {"identity.method.replay.epochs": 5}
+    forge("b0", seed=0, **other, **{"provenance.device": "H100"})
+    forge("b1", seed=1, **other, **{"provenance.device": "A100"})
     assert "Several devices" not in tables(forge.root)
-    forge("c", seed=3, **{"provenance.device": "A100"})
-    assert "Several devices: 2 on H100, 1 on A100." in tables(forge.root)
-    assert list(tables.frame("table1")["runs"]) == [3]
+    forge("b2", seed=2, **other, **{"provenance.device": "V100"})
+    assert "Several devices within demo order 1 seed 2: 1 on A100, 1 on V100." in tables(forge.root)
+    assert list(tables.frame("table1")["runs"]) == [3, 3]
 
 
 def test_other_method_settings_or_data_get_rows_of_their_own(tables, forge):

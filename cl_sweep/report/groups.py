@@ -141,8 +141,15 @@ def _missing(runs: Sequence[Run]) -> list[str]:
 
 
 def _several_devices(runs: Sequence[Run]) -> list[str]:
-    devices = Counter(run.device for run in runs if run.device)
-    if len(devices) < 2:
+    """Differences are taken within an order and seed, so the device may change from one of those to the next."""
+    paired = bunch([run for run in runs if run.device], lambda run: (run.stream, run.trial)).values()
+    mixed = [members for members in paired if len({run.device for run in members}) > 1]
+    if not mixed:
         return []
+    where = listed("{} order {} seed {}".format(members[0].stream, *members[0].trial) for members in mixed)
+    devices = Counter(run.device for members in mixed for run in members)
     shares = ", ".join(f"{number} on {device}" for device, number in devices.most_common())
-    return [f"Several devices: {shares}. They round differently, which alone can move a score; nor do seconds compare."]
+    return [
+        f"Several devices within {where}: {shares}. "
+        "They round differently, which alone can move a score; nor do seconds compare."
+    ]
