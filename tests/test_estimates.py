@@ -13,7 +13,7 @@ from cl_sweep.store.timings import write_timing
 from cl_sweep.sweep import estimate, survey
 from cl_sweep.train.parts import build_parts
 from cl_sweep.train.time_left import TimeLeft
-from cl_sweep.train.workload import Rows, TaskSize, expected_passes
+from cl_sweep.train.workload import Rows, TaskSize, _summed_learning_rate, expected_passes
 
 SIZED = ("train.limit=40", "eval.limit=20", "memory.fraction=0.2")
 
@@ -157,3 +157,12 @@ def test_a_clocks_expected_passes(recipe, rows, a_task):
     [run] = plan("stream=standard_cl", "method=baseline", f"recipe={recipe}")
     stages = estimate._stages(run, [TaskSize(Rows(rows), Rows(1))] * 4)
     assert expected_passes(stages, build_parts(run.settings.method)) == [0, *[a_task] * 3]
+
+
+@pytest.mark.parametrize("schedule", ["linear", "constant"])
+@pytest.mark.parametrize("warmup", [0, 5, 30])
+def test_the_summed_learning_rate_is_that_of_training(schedule, warmup):
+    train = plan(f"train.lr_schedule={schedule}", f"train.warmup_steps={warmup}")[0].settings.train
+    for done in (1, 4, 20):
+        rates = [train.lr_at(step, 20) / train.lr for step in range(1, done + 1)]
+        assert _summed_learning_rate(train, done, 20) == pytest.approx(sum(rates))

@@ -178,12 +178,12 @@ def expected_passes(stages: Stages, parts: Parts) -> list[int]:
 
 
 def _summed_learning_rate(train: TrainSettings, done: int, steps: int) -> float:
-    """Over the first steps of a task, in units of train.lr."""
-    if train.lr_schedule == "constant":
-        return done
+    """The sum of `train.lr_at` over the first steps of a task, in units of train.lr, without a loop over them."""
     rising = min(done, train.warmup_steps)
     falling = done - rising
     warm_up = rising * (rising - 1) / 2 / max(1, train.warmup_steps)
+    if train.lr_schedule == "constant":
+        return warm_up + falling
     return warm_up + falling * (1 - (falling - 1) / 2 / max(1, steps - train.warmup_steps))
 
 
