@@ -31,3 +31,9 @@ sweep:
   - method=task_arithmetic method.strength=0.5,1,2
   - method=tasl,recurrent_kif method.quantile=0.6,0.8,0.9
   - method=sure method.decay=0.9,0.95,0.98
+  # The best method without a memory with replay added, and the best of all with a moving average.
+  - method=lwf method.strength=0.05,0.2,0.5 schedule=uniform schedule.passes=4
+  - method=recurrent_kif method.quantile=0.9 ema.decay=0.8,0.9,0.95
+  # Beyond the equal budget: candidates for lab_confirmation, which must replay no more than uniform.
+  - method=mix train.lr=4e-3 ema.decay=0.9,0.95
+  - method=recurrent_kif method.quantile=0.9 method.memory_steps=3 train.lr=4e-3
