@@ -39,7 +39,16 @@ def test_per_task_transfer_needs_no_more_of_the_matrix_and_only_uses_the_same_se
     output = tables.of_runs()
     assert "s m (1 of its 2 runs) 1.00 1" in output and "s m – 2" in output and "zero-shot" not in output
     tables.runs.add("per_task", 50, settings={"method.rank": 2})
-    assert "No forward transfer against per-task on s" in tables.of_runs()
+    assert "No forward transfer against per-task for m" in tables.of_runs()
+
+
+def test_of_several_per_task_rows_each_method_meets_the_one_that_was_trained_as_it_was(tables):
+    for name, learned, lr in [("per_task", 60, 1), ("per_task", 70, 2), ("a", 75, 1), ("b", 75, 2), ("c", 75, 3)]:
+        tables.runs.add(
+            name, [[learned if task <= at else None for task in range(3)] for at in range(3)], settings={"train.lr": lr}
+        )
+    assert "No forward transfer against per-task for c on s" in tables.of_runs()
+    assert tables.rows("transfer", "method", "fwt_per_task")[:2] == [["a", 15], ["b", 5]]
 
 
 def test_forward_transfer_can_be_compared_and_loaded(tables, capsys):

@@ -15,8 +15,10 @@ from cl_sweep.report.groups import Group
 from cl_sweep.report.names import distinct_names
 from cl_sweep.report.rows import BLOCKS_NOTE, SPREAD_NOTE, Measure, Row, headings_of, make_blocks, value_of
 from cl_sweep.report.table import Table, number, with_spread
+from cl_sweep.report.tuning import training_key
 
 Compared = Sequence[tuple[Row, Row]]
+References = dict[tuple[str, str], Row]  # by the stream and label of the row that each serves
 
 TITLES = {
     "untrained": "Untrained",
@@ -47,8 +49,8 @@ def forward_transfer_table(group: Group, compared: Compared) -> Table | None:
         if any(value_of(run, how) is not None for run in row.runs for how in measures.values())
     ]
     # Where the reference lacks a seed, a row is shown again on the runs that the two share.
-    partly = [row for row in rows if row.stream in references and math.isnan(row.mean(against_per_task))]
-    blocks = make_blocks(rows, [*compared, *((row, references[row.stream]) for row in partly)])
+    partly = [row for row in rows if (row.stream, row.label) in references and math.isnan(row.mean(against_per_task))]
+    blocks = make_blocks(rows, [*compared, *((row, references[row.stream, row.label]) for row in partly)])
     records = [_transfer_record(row, measures, block.number) for block in blocks for row in block.rows]
     lines = [
         [
@@ -78,23 +80,31 @@ def _transfer_record(row: Row, measures: dict[str, Measure], block: int) -> dict
     return record | {"runs": len(row.runs), "block": block}
 
 
-def _per_task_rows(group: Group) -> dict[str, Row]:
-    """By stream."""
-    candidates = [row for row in group.rows if row.first.method == PER_TASK and not row.first.added_schedule]
+def _per_task_rows(group: Group) -> References:
+    """A stream's only per-task row serves all. Of several, each row gets the one that was trained as it was."""
+    per_task = [row for row in group.rows if row.first.method == PER_TASK and not row.first.added_schedule]
     references = {}
-    for stream, rows in bunch(candidates, lambda row: row.stream).items():
-        if len(rows) == 1:
-            references[stream] = rows[0]
-        else:
-            choices = listed((row.label for row in rows), "; ")
-            group.problems.append(f"No forward transfer against per-task on {stream}: it could be any of {choices}.")
+    for stream, candidates in bunch(per_task, lambda row: row.stream).items():
+        by_training, undecided = bunch(candidates, lambda row: training_key(row.first)), []
+        for row in group.rows:
+            if row.stream == stream and row.first.is_sequential:
+                fitting = by_training.get(training_key(row.first), candidates)
+                if len(fitting) == 1:
+                    references[stream, row.label] = fitting[0]
+                else:
+                    undecided.append(row.label)
+        if undecided:
+            group.problems.append(
+                f"No forward transfer against per-task for {listed(undecided, '; ')} on {stream}: "
+                f"it could be any of {listed((row.label for row in candidates), '; ')}."
+            )
     return references
 
 
-def _against_per_task(references: dict[str, Row], run: Run) -> float | None:
-    if run.stream not in references or not run.is_sequential:
+def _against_per_task(references: References, run: Run) -> float | None:
+    if (run.stream, run.label) not in references:
         return None
-    same_seed = [other for other in references[run.stream].runs if other.seed == run.seed]
+    same_seed = [other for other in references[run.stream, run.label].runs if other.seed == run.seed]
     if not same_seed:
         return None
     # An adapter for one task does not depend on the order, so any order serves if this one was not run.
