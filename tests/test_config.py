@@ -70,6 +70,8 @@ def test_values_work_as_typed(arguments, labels):
         ("controls", 21),
         ("lab_timing", 120),
         ("lab_robustness", 24),
+        ("lab_baselines", 26 * 6),
+        ("lab_confirmation", 12),
         ("measured", 27),
         ("measured_forecast", 36),
         ("baselines", 24 * 8),

@@ -7,6 +7,9 @@ from helpers import ROOT, Finished
 from cl_sweep.cli import main
 from cl_sweep.report.studies import read_studies
 from cl_sweep.store.folder import find_runs
+from cl_sweep.sweep.compose import Composer
+from cl_sweep.sweep.grid import expand
+from cl_sweep.sweep.plan import plan_runs
 
 RESULTS = ROOT / "analysis" / "results"
 
@@ -74,3 +77,28 @@ def test_the_docs_show_the_clock_checks_counts():
     }
     shown = {tuple(cell.strip() for cell in row.split("|")[1:6:2]) for row in rows}
     assert len(shown) == 7 and shown <= measured
+
+
+def planned_training(*settings):
+    """Of each run, all that its tuning could have changed."""
+    offline = ["model=tiny", "order=1", "seed=1", "launcher=local"]
+    points = expand(Composer([ROOT / "analysis" / "conf"]), [*settings, *offline], multirun=True).points
+    return [training_of(run.identity) for run in plan_runs(points, download=False)]
+
+
+def training_of(identity):
+    return identity["method"], identity["train"]["lr"]
+
+
+def test_lab_baselines_runs_each_methods_winner_of_three():
+    stored = [Finished(path.parent).result for path in RESULTS.glob("lab_tuning/*/result.json")]
+    grid = planned_training("experiment=lab_tuning")
+    by_place = {grid.index(training_of(result["identity"])): result for result in stored}
+    assert sorted(by_place) == list(range(len(grid)))
+    contests = {}
+    for place in range(26 * 3):  # the later runs are beyond the budget
+        contests.setdefault(by_place[place]["label"].partition(" 0.")[0], []).append(by_place[place])
+    assert {len(results) for results in contests.values()} == {3}
+    winners = [max(results, key=lambda result: round(result["op"], 9)) for results in contests.values()]
+    chosen = planned_training("experiment=lab_baselines")
+    assert len(chosen) == len(winners) and all(training_of(result["identity"]) in chosen for result in winners)

@@ -14,9 +14,13 @@ lab_even:
   margin: 1.5
 lab_robustness:
   margin: 1.5
+lab_tuning:
+  baseline: uniform
+lab_confirmation:
+  baseline: uniform
+  margin: 1.5
 forecast:
   baseline: uniform
-forecast_designs:
 clock_check:
   runs: [clock_check/standard_cl-*]
 clock_check_long:
