@@ -16,6 +16,9 @@ lab_robustness:
   margin: 1.5
 lab_tuning:
   baseline: uniform
+lab_baselines:
+  baseline: uniform
+  margin: 1.5
 lab_confirmation:
   baseline: uniform
   margin: 1.5
