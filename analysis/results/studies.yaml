@@ -22,7 +22,11 @@ lab_baselines:
 lab_confirmation:
   baseline: uniform
   margin: 1.5
+all_layers:
+  runs: ["forecast/*-order?-baseline-*", "forecast/*-uniform-*-seed[12]-*"]
+  margin: 1.5
 forecast:
+  runs: [forecast/*-as-baseline-*]
   baseline: uniform
 clock_check:
   runs: [clock_check/standard_cl-*]
