@@ -67,6 +67,18 @@ def test_the_docs_quote_differences_that_the_runs_give(rebuilt, study, method, p
     assert words.format(row["difference"], row["low"], row["high"]) in (ROOT / page).read_text(encoding="utf-8")
 
 
+def test_the_docs_rank_every_method_as_the_runs_do(rebuilt):
+    scores, comparisons = (pd.read_csv(rebuilt / "lab_baselines" / name) for name in ("table1.csv", "comparisons.csv"))
+    ranked = scores.merge(comparisons, on="method", how="left").sort_values("op", ascending=False)
+    assert len(ranked) == 26 and set(ranked["runs"]) == {3}
+    section = (ROOT / "docs" / "results.md").read_text(encoding="utf-8").partition("## The other methods")[2]
+    shown = [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("| ")]
+    for row, (method, _, *figures) in zip(ranked.itertuples(), shown[1:27], strict=True):
+        interval, tokens = f"{row.low:+.1f} to {row.high:+.1f}", f"{1 + row.replayed_tokens_change:.2f}"
+        measured = [f"{row.op:.1f}", f"{row.bwt:.1f}", f"{row.difference:+.1f}", interval, tokens]
+        assert [method, *figures] == [row.method, *("" if "nan" in cell else cell for cell in measured)]
+
+
 def test_the_docs_show_the_clock_checks_counts():
     results = [Finished(path.parent).result for path in RESULTS.glob("clock_check/*/result.json")]
     rows = table_rows(ROOT / "docs" / "results.md", ("| `standard_cl` |", "| `long_seq` |", "| `superni` |"))
