@@ -2,14 +2,11 @@
 
 import pandas as pd
 import pytest
-from helpers import ROOT, Finished
+from helpers import ROOT, Finished, plan
 
 from cl_sweep.cli import main
 from cl_sweep.report.studies import read_studies
 from cl_sweep.store.folder import find_runs
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import expand
-from cl_sweep.sweep.plan import plan_runs
 
 RESULTS = ROOT / "analysis" / "results"
 
@@ -91,11 +88,10 @@ def test_the_docs_show_the_clock_checks_counts():
     assert len(shown) == 7 and shown <= measured
 
 
-def planned_training(*settings):
+def planned_training(experiment):
     """Of each run, all that its tuning could have changed."""
-    offline = ["model=tiny", "order=1", "seed=1", "launcher=local"]
-    points = expand(Composer([ROOT / "analysis" / "conf"]), [*settings, *offline], multirun=True).points
-    return [training_of(run.identity) for run in plan_runs(points, download=False)]
+    one_block = "stream=standard_cl", "recipe=lab", "order=1", "seed=1"
+    return [training_of(run.identity) for run in plan(experiment, *one_block, config_dirs=[ROOT / "analysis" / "conf"])]
 
 
 def training_of(identity):
