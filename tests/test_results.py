@@ -43,6 +43,12 @@ def test_the_lab_studies_are_whole(rebuilt):
     assert not list(rebuilt.glob("lab_*/**/problems.txt"))
 
 
+@pytest.mark.parametrize(("study", "has_frozen_layers"), [("lab_timing", True), ("forecast", False)])
+def test_costs_warn_against_seconds_where_runs_share_a_cache(rebuilt, study, has_frozen_layers):
+    costs = (rebuilt / study / "costs.md").read_text(encoding="utf-8")
+    assert ("compare tokens and not seconds" in costs) == has_frozen_layers
+
+
 def test_the_docs_show_rows_that_the_runs_give(rebuilt):
     rows = {row for table in rebuilt.glob("*/*.md") for row in table_rows(table, "| standard_cl |")}
     shown = table_rows(ROOT / "docs" / "results.md", "| standard_cl |")

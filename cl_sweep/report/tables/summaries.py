@@ -24,6 +24,10 @@ COSTS = {
     "other_seconds": "Other s",
     "penalty_seconds": "Penalty set-up s",
 }
+FROZEN_CACHE_NOTE = (
+    "With lora.layers, compare tokens and not seconds: the runs that came first may also have filled the cache of "
+    "frozen layers for the others."
+)
 RESOURCES = ("examples_kept", "bytes_kept", "trainable_weights", "extra_tokens", "told_the_task")
 TOLD_THE_TASK = "‡"
 NEVER_LEARNED = "†"
@@ -136,6 +140,8 @@ def costs(group: Group) -> Table | None:
         "Replay is every gradient on an old task's examples or on the memory. Other is all else that a method does, "
         "such as a teacher's passes, generation, or a penalty's set-up.",
     ]
+    if any(run.setting.get("lora", {}).get("layers") for run in group.runs):
+        notes.append(FROZEN_CACHE_NOTE)
     return _plain("costs", "What each method costs", values, measures, digits, notes)
 
 
