@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -33,6 +34,18 @@ def log_to_console(prefix: str = "") -> None:
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     logging.getLogger("hydra").setLevel(logging.CRITICAL)  # it logs the errors that it also raises
+
+
+def show(text: str = "", end: str = "\n") -> None:
+    """For a command with files yet to write: if its reader leaves, as `head` does, older files must not stay."""
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        discard_output()
+
+
+def discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def aligned(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:

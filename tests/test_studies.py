@@ -1,5 +1,9 @@
 """A folder whose studies.yaml says how to make its tables."""
 
+import os
+import subprocess
+import sys
+
 import pandas as pd
 import pytest
 from helpers import refusal, write
@@ -28,6 +32,20 @@ def test_each_study_has_its_own_runs_options_and_folder(tables):
     assert comparison(tables, "first") == ("m", 1, "better, within the margin")
     assert comparison(tables, "second [new]") == ("m", 10, "better")
     assert comparison(tables, "turned") == ("baseline", -10, "worse")
+
+
+@pytest.mark.parametrize(
+    ("command", "last_file"), [(["tables", "--out"], "second*/table1.tex"), (["export"], "second*/*/result.json")]
+)
+def test_files_are_written_though_the_outputs_reader_has_left(tables, command, last_file):
+    write(tables.runs.root / "studies.yaml", "first:\nsecond [new]:")
+    next(tables.runs.root.glob("first/*/result.json")).write_text("{")  # so that `export` speaks first
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-m", "cl_sweep", command[0], tables.runs.root, *command[1:], tables.out]
+    ended = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (0, b"") and any(tables.out.glob(last_file))
 
 
 def test_a_typed_option_holds_for_every_study(tables):

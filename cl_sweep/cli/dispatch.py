@@ -1,12 +1,11 @@
 """Finds the command that was typed, and turns its errors into a message and an exit code."""
 
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from cl_sweep.console import log_to_console
+from cl_sweep.console import discard_output, log_to_console
 from cl_sweep.errors import UserError, did_you_mean, explain
 
 log = logging.getLogger(__name__)
@@ -21,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported here, so that each command loads only the libraries that it needs.
         return import_module(f"cl_sweep.cli.{command}").main(arguments)
     except BrokenPipeError:  # as in `status | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         return 1
     except (UserError, OSError) as error:
         log.error("%s", explain(error))

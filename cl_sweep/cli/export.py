@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_sweep.cli.arguments import Parser
-from cl_sweep.console import counted
+from cl_sweep.console import counted, show
 from cl_sweep.errors import UserError
 from cl_sweep.files import user_path, write_atomically, write_json
 from cl_sweep.report.folders import read_folders
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
         )
 
     runs, problems = read_folders(find_runs(source))
-    print("".join(f"{problem}\n" for problem in problems), end="", flush=True)
+    show("".join(f"{problem}\n" for problem in problems), end="")
     if not runs:
         raise UserError(f"There is no finished run in {options.source}. Name a folder of runs.")
     copies = {run.folder: _place_of(run.folder, source, target) for run in runs if run.folder}
@@ -44,8 +44,8 @@ def main(arguments: list[str]) -> int:
         write_json(copy.result_path, results[original])
     # Tables tell methods apart by their settings, so these have to stay.
     for path in dict.fromkeys(LOCAL_PATH.findall(json.dumps(list(results.values())))):
-        print(f"Warning: the copies hold {path}, from a plug-in's settings or summary.")
-    print(f"{counted(len(copies), 'run')} exported to {options.target}.")
+        show(f"Warning: the copies hold {path}, from a plug-in's settings or summary.")
+    show(f"{counted(len(copies), 'run')} exported to {options.target}.")
     return 0
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cl_sweep.cli.arguments import Parser, output_folders
 from cl_sweep.config.fields import text_encoding
+from cl_sweep.console import show
 from cl_sweep.errors import UserError
 from cl_sweep.files import user_path
 from cl_sweep.metrics.registry import EXACT_MATCHES, SCORERS, find_scorer
@@ -43,9 +44,9 @@ def main(arguments: list[str]) -> int:
         _make_tables(paths, options, out)
         return 0
     for name, (own_paths, study) in read_studies(paths[0]).items():
-        print(f"==== {name} ====\n")
+        show(f"==== {name} ====\n")
         _make_tables(own_paths, _parse(arguments, study.options), out / name)
-        print()
+        show()
     return 0
 
 
@@ -53,7 +54,7 @@ def _make_tables(paths: Sequence[Path], options: argparse.Namespace, out: Path) 
     runs, problems = _read(paths, options)
     if not runs:
         for problem in problems:
-            print(problem, flush=True)
+            show(problem)
         raise _no_runs(paths)
     groups = make_groups(runs)
     if options.baseline and not any(baseline_rows(group, options.baseline) for group in groups):
@@ -66,13 +67,13 @@ def _make_tables(paths: Sequence[Path], options: argparse.Namespace, out: Path) 
     sections = [make_section(group, question, options.published) for group in groups]
     files = report_files(sections, problems) if options.report else {}
     for section in sections:
-        print(f"== {section.group.name} ==\n")
-        print("".join(f"{as_text(table)}\n\n" for table in section.tables), end="")
-        _print_lines(section.group.problems)
-    _print_lines(problems)
+        show(f"== {section.group.name} ==\n")
+        show("".join(f"{as_text(table)}\n\n" for table in section.tables), end="")
+        _show_lines(section.group.problems)
+    _show_lines(problems)
     write_files(out, files | table_files(sections, problems), paths)
     more = ", with figures and report.html" if options.report else "; --report adds figures and report.html"
-    print(f"Markdown, LaTeX and CSV are in {out}{more}.")
+    show(f"Markdown, LaTeX and CSV are in {out}{more}.")
 
 
 def _no_runs(paths: Sequence[Path]) -> UserError:
@@ -147,6 +148,6 @@ def _default_out(first: Path) -> Path:
     return first.parent / f"{first.name if first.is_dir() else first.stem}-tables"
 
 
-def _print_lines(lines: Sequence[str]) -> None:
+def _show_lines(lines: Sequence[str]) -> None:
     if lines:
-        print("\n".join(lines), end="\n\n")
+        show("\n".join(lines), end="\n\n")
