@@ -9,6 +9,7 @@ from cl_sweep.report.studies import read_studies
 from cl_sweep.store.folder import find_runs
 
 RESULTS = ROOT / "analysis" / "results"
+UNIFORM = "Uniform, matched to Replay baseline"
 
 
 def table_rows(path, start):
@@ -40,6 +41,8 @@ def test_the_docs_show_what_predicts_forgetting(rebuilt):
 
 def test_the_lab_studies_are_whole(rebuilt):
     assert list(pd.read_csv(rebuilt / "lab_timing" / "table1.csv")["runs"]) == [12] * 10
+    halves = rebuilt.glob("lab_robustness/*/table1.csv")
+    assert [list(pd.read_csv(table)["runs"]) for table in halves] == [[6, 6], [6, 6]]
     assert not list(rebuilt.glob("lab_*/**/problems.txt"))
 
 
@@ -50,7 +53,7 @@ def test_costs_warn_against_seconds_where_runs_share_a_cache(rebuilt, study, has
 
 
 def test_the_docs_show_rows_that_the_runs_give(rebuilt):
-    rows = {row for table in rebuilt.glob("*/*.md") for row in table_rows(table, "| standard_cl |")}
+    rows = {row for table in rebuilt.rglob("*.md") for row in table_rows(table, "| standard_cl |")}
     shown = table_rows(ROOT / "docs" / "results.md", "| standard_cl |")
     assert shown and not shown - rows
 
@@ -58,15 +61,19 @@ def test_the_docs_show_rows_that_the_runs_give(rebuilt):
 @pytest.mark.parametrize(
     ("study", "method", "page", "words"),
     [
-        ("lab_timing", "Uniform, matched to Replay baseline", "README.md", "(95% interval {1:.1f} to {2:.1f})"),
-        ("lab_timing", "Uniform, matched to Replay baseline", "README.md", "by {0:.1f} points"),
+        ("lab_timing", UNIFORM, "README.md", "(95% interval {1:.1f} to {2:.1f})"),
+        ("lab_timing", UNIFORM, "README.md", "by {0:.1f} points"),
         ("lab_timing", "Even drift, matched to Replay baseline", "README.md", "gains {0:.1f} points"),
+        ("lab_robustness/2-*", UNIFORM, "README.md", "found:** {0:.1f} points ({1:+.1f} to {2:+.1f})"),
+        ("lab_robustness/2-*", UNIFORM, "docs/results.md", "found:** {0:.1f} points ({1:+.1f} to {2:+.1f})"),
+        ("forecast_timing", UNIFORM, "docs/results.md", "{0:+.2f} ({1:+.2f} to {2:+.2f})"),
         ("lab_timing", "KL λ=2", "docs/results.md", "| {0:+.2f} | {1:+.2f} to {2:+.2f} |"),
         ("forecast", "Forecast, matched to Replay baseline", "docs/results.md", "interval of {1:+.2f} to {2:+.2f}"),
     ],
 )
 def test_the_docs_quote_differences_that_the_runs_give(rebuilt, study, method, page, words):
-    row = pd.read_csv(rebuilt / study / "comparisons.csv").set_index("method").loc[method]
+    [comparisons] = rebuilt.glob(f"{study}/comparisons.csv")
+    row = pd.read_csv(comparisons).set_index("method").loc[method]
     assert words.format(row["difference"], row["low"], row["high"]) in (ROOT / page).read_text(encoding="utf-8")
 
 

@@ -22,7 +22,7 @@ lab_baselines:
 lab_confirmation:
   baseline: uniform
   margin: 1.5
-all_layers:
+forecast_timing:
   runs: ["forecast/*-order?-baseline-*", "forecast/*-uniform-*-seed[12]-*"]
   margin: 1.5
 forecast:
