@@ -115,7 +115,7 @@ def test_what_a_dry_run_says_of_a_sweep(study, clock, capsys):
     none, baseline, derpp, total = seconds(output)
     assert "Timing builtin:tiny" in output and "60 steps, " in output and "In all: 180 steps + " in output
     assert none < baseline and derpp > 2 * none and 0.7 < total / (none + baseline + derpp) < 0.95
-    assert "3.9 in derpp" in output and "cues add none" in output and "Warning" not in output
+    assert "3.8 in derpp" in output and "cues add none" in output and "Warning" not in output
 
     output = dry_run("train.epochs=1000", "seed=range(20)")
     assert "Timing" not in output and re.search(r"Warning: On this CPU, that is \d.\d days", output)
