@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint bench bench-gpu bench-ops constraints
+.PHONY: setup demo test lint bench bench-gpu bench-ops gpu-pack gpu-check constraints
 
 setup: $(READY)
 
@@ -34,6 +34,13 @@ bench-gpu: $(READY)
 
 bench-ops: $(READY)
 	$(BIN)/python -m benchmarks.operations $(ARGS)
+
+gpu-pack: $(READY)
+	$(BIN)/python -m benchmarks.pack $(ARGS)
+
+# With the machine's own Python, since nothing can be installed there.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 # Pins what is installed now. Without its build suffix, the pin of torch fits CPU and CUDA builds alike.
 constraints:

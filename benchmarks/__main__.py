@@ -7,26 +7,26 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from benchmarks.compare import compare
 from benchmarks.frozen import measure_frozen_layers
 from benchmarks.growth import measure_growth
 from benchmarks.methods import measure_methods
-from benchmarks.operations import QWEN3_SHAPE
+from benchmarks.options import compare_options
+from benchmarks.qwen3 import save_random_qwen3
 from benchmarks.sample import plan
-from benchmarks.streams import STREAMS, measure_streams
+from benchmarks.streams import STREAMS, measure_run, measure_streams
 from cl_sweep.errors import UserError
 from cl_sweep.model.device import choose_device
-from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.provenance import library_versions
 
-PARTS = ("compare", "streams", "frozen", "growth", "methods")
+PARTS = ("compare", "streams", "frozen", "growth", "methods", "options", "run")
+USUAL_PARTS = PARTS[:4]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compares cl_sweep with Trainer and PEFT. See docs/performance.md.")
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for a run, such as compute.compile=true")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for a run, such as model.precision=bf16")
     parser.add_argument("--gpu", action="store_true", help="Qwen3-0.6B's shape with random weights, and larger samples")
     parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("--stream", choices=STREAMS, action="append", help="whose probes are timed (default: all)")
@@ -42,16 +42,16 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0" if options.gpu else "").split(",")[
         0
     ]
-    parts = options.only or PARTS[:-1]  # the methods take as long again
+    parts = options.only or USUAL_PARTS
 
     with tempfile.TemporaryDirectory() as folder:
         run = plan(*overrides)
         device = choose_device(run.settings.compute.device)
         machine = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
         print(f"{machine}, {run.settings.compute.threads or torch.get_num_threads()} threads, {library_versions()}")
-        if options.gpu:
+        if options.gpu and not any(word.startswith("model") for word in options.overrides):
             assert run.model_folder is not None
-            _save_random_qwen3(run.model_folder, Path(folder))
+            save_random_qwen3(run.model_folder, Path(folder))
             overrides.append(f"model.path={folder}")
         if "compare" in parts:
             train_batches, score_batches, score_batch_size = (60, 2, 250) if options.gpu else (2, 2, 16)
@@ -64,16 +64,14 @@ def main() -> None:
             measure_growth()
         if "methods" in parts:
             measure_methods(overrides, steps=48 if options.gpu else 16)
+        if "options" in parts:
+            compare_options(overrides, steps=24 if options.gpu else 2, scored=160 if options.gpu else 16)
+        if "run" in parts:
+            measure_run([*overrides, f"output_dir={folder}"])
 
 
 def _processor() -> str:
     return Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t: ") or "CPU"
-
-
-def _save_random_qwen3(tokenizer_folder: Path, folder: Path) -> None:
-    torch.manual_seed(0)
-    Qwen3ForCausalLM(Qwen3Config(**QWEN3_SHAPE)).to(torch.bfloat16).save_pretrained(folder)
-    load_tokenizer(tokenizer_folder).save_pretrained(folder)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.contenders import GROUPED, OURS, PADDING_FREE, USUAL, Contender, make_contender
 from benchmarks.peak import matmul_peak, packed_flops
-from benchmarks.sample import Sample, encoded_tasks, scoring_sample, trained_weights, training_sample
+from benchmarks.sample import Sample, encoded_tasks, scoring_sample, trained_weights, training_sample, warm_ups
 from cl_sweep.console import aligned
 from cl_sweep.store.planned import PlannedRun
 
@@ -111,11 +111,11 @@ def _race(
             name: Timing(worker.submit(_load, name, run, batch_size, weights).result())
             for name, worker in workers.items()
         }
-        # Compiled code needs to have met every shape; eager code needs only its threads and buffers.
         few = samples[0].grouped[-2:]
-        for sample in samples if run.settings.compute.compile else [Sample("warm-up", few, few)]:
-            for worker in workers.values():
-                worker.submit(_turn, phase, sample).result()
+        for worker in workers.values():
+            worker.submit(_turn, phase, Sample("warm-up", few, few)).result()
+        for sample in samples * warm_ups(run) if phase == "train" else ():
+            workers[OURS].submit(_turn, phase, sample).result()
         for turn, sample in enumerate(samples):
             print(f"{phase}: turn {turn + 1} of {len(samples)}", file=sys.stderr, flush=True)
             for name in names if turn % 2 else reversed(names):

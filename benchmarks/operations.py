@@ -1,123 +1,100 @@
-"""python -m benchmarks.operations: the kernel launches of a GPU's default path on Qwen3-0.6B's shape, on any machine.
+"""python -m benchmarks.operations: what a step, a probe and a decoded token ask of a GPU, counted on a simulated one.
 
-The model is on the meta device, and every dispatched operation counts unless it only makes a view or allocates. There,
-torch would break up the two operations that a GPU does in one kernel, so they are stood in for by one each way.
+The model has Qwen3-0.6B's layers and heads, but is narrow, which changes no count. Views and allocations launch
+nothing, and compiled kernels are not simulated, so their work is counted as torch's own operations.
 """
 
 import argparse
-from collections import Counter
-from typing import Any
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, Qwen3Config
+from benchmarks.methods import SHORTCUTS, at_the_last_task, method_names
+from benchmarks.qwen3 import SHAPE, save_random_qwen3
+from benchmarks.simulated import Device, simulated_gpu
+from cl_sweep.console import aligned
+from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
+from cl_sweep.model.tiny import VOCABULARY, tiny_folder
 
-from cl_sweep.data.encoding import Example
-from cl_sweep.model.adapter import Adapter
-from cl_sweep.model.learner import Learner
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import expand
-
-QWEN3_SHAPE: dict[str, Any] = {
-    "vocab_size": 151936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
-NO_KERNEL = ("empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh")
+NARROW = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
+SETTINGS = ["stream=demo", "stream.orders=[[mood,place]]", "recipe=smoke", "compute.device=cuda", "eval.limit=1"]
+SETTINGS += ["train.epochs=4", "memory.fraction=0.5"]
 
 
-class Counting(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: Counter[str] = Counter()
-
-    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        name = operation.overloadpacket.__name__
-        if not operation.is_view and name not in NO_KERNEL:
-            self.counts[name] += 1
-        return operation(*arguments, **options or {})
+class Counts(NamedTuple):
+    launches: int
+    waits: int
+    copies: int  # to the device
 
 
-class AsOnAGpu(TorchFunctionMode):
-    def __init__(self, counting: Counting) -> None:
-        super().__init__()
-        self.counting = counting
+class Counter:
+    def __init__(self, device: Device, settings: Sequence[str]) -> None:
+        self.device, self.settings = device, settings
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if function is torch.nn.functional.rms_norm:
-            return _Fused.apply(self.counting, "rms_norm", arguments[0].contiguous())
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            return _Fused.apply(self.counting, "attention", *arguments[:3])
-        if function is Tensor.tolist and arguments[0].is_meta:  # which has no values to read back
-            self.counting.counts["copy to the host"] += 1
-            return [1] * len(arguments[0])
-        return function(*arguments, **options or {})
+    def step(self, method: str, graphs: bool) -> Counts:
+        """The median of three, in the second task, with dropout, the clip and the optimiser."""
+        runner = self._runner(graphs, f"method={method}", "schedule=none", *SHORTCUTS.get(method, []))
+        return sorted(self._after_warming_up(runner.advance, graphs, times=3))[1]
 
+    def probe(self, cue: str, graphs: bool) -> Counts:
+        """With one token to decode, where the cue needs outputs."""
+        prober = self._runner(graphs, "method=fixed", f"cue={cue}").prober
+        prober.use([replace(probe, max_new_tokens=1) for probe in prober.probes])
+        return self._after_warming_up(prober.measure, graphs)[0]
 
-class _Fused(torch.autograd.Function):
-    """Both give a tensor like their first input, and attention's has its heads side by side in memory."""
+    def token(self, graphs: bool) -> Counts:
+        runner = self._runner(graphs, "method=none")
+        runner.learner.stop_token = -1
 
-    @staticmethod
-    def forward(ctx: Any, counting: Counting, name: str, *inputs: Tensor) -> Tensor:
-        ctx.counting, ctx.name, ctx.inputs = counting, name, inputs
-        counting.counts[name] += 1
-        return _output_like(name, inputs[0])
+        def decoding(tokens: int) -> Counts:
+            batch = [replace(example, max_new_tokens=tokens) for example in runner.stage.batch(1)]
+            return self._after_warming_up(lambda: runner.learner.generate_tokens(batch), graphs)[0]
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        ctx.counting.counts[f"{ctx.name} backward"] += 1
-        return None, None, *(_output_like(ctx.name, tensor) for tensor in ctx.inputs)
+        return Counts(*(more - fewer for more, fewer in zip(decoding(3), decoding(2), strict=True)))
 
+    def _runner(self, graphs: bool, *overrides: str) -> Any:
+        return at_the_last_task([*self.settings, *overrides, f"compute.cuda_graphs={graphs}"])
 
-def _output_like(name: str, tensor: Tensor) -> Tensor:
-    if name == "attention":
-        return tensor.new_empty(tensor.transpose(1, 2).shape).transpose(1, 2)
-    return tensor.new_empty(tensor.shape)
-
-
-class _Tokenizer:
-    eos_token_id = 0
-
-
-def count_operations(*overrides: str) -> tuple[Counter[str], Counter[str]]:
-    """Of a whole training step, with its dropout, clip and optimiser, and of decoding one more token."""
-    settings = expand(Composer(), ["compute.score_tokens=65536", *overrides], multirun=False).points[0].settings
-    with torch.device("meta"):
-        backbone = AutoModelForCausalLM.from_config(Qwen3Config(**QWEN3_SHAPE), dtype=torch.bfloat16)
-    learner = Learner(Adapter(backbone, settings.lora, 0), _Tokenizer(), settings.train, settings.compute)
-    optimizer = learner.new_optimizer()
-
-    def batch(new_tokens: int) -> list[Example]:
-        prompts = [(*range(1, 41), *[row + 1] * (100 + 20 * row)) for row in range(settings.train.batch_size)]
-        return [Example("", prompt, 40, (1,) * 20, new_tokens, ("",), "exact_match") for prompt in prompts]
-
-    def counted(work: Any) -> Counter[str]:
-        with Counting() as counting, AsOnAGpu(counting):
+    def _after_warming_up(self, work: Callable[[], object], graphs: bool, times: int = 1) -> list[Counts]:
+        device, counts = self.device, []
+        for _ in range((2 * CALLS_BEFORE_RECORDING if graphs else 1) + times):
+            before = device.launches.total(), device.waits.total(), len(device.copies)
             work()
-        return counting.counts
+            after = device.launches.total(), device.waits.total(), len(device.copies)
+            counts.append(Counts(*(now - then for now, then in zip(after, before, strict=True))))
+        return counts[-times:]
 
-    def step() -> None:
-        learner.update(*learner.gradient(batch(1), dropout_seed=0), optimizer, settings.train.lr)
 
-    counted(step)  # the first one also makes the optimiser's state
-    shorter, longer = (counted(lambda n=n: learner.generate_tokens(batch(n))) for n in (1, 2))
-    return counted(step), longer - shorter
+@contextmanager
+def counting(*overrides: str, layers: int = SHAPE["num_hidden_layers"]) -> Iterator[Counter]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        save_random_qwen3(tiny_folder(folder), folder / "qwen3", **NARROW, num_hidden_layers=layers)
+        with simulated_gpu() as device:
+            yield Counter(device, [*SETTINGS, f"model.path={folder / 'qwen3'}", f"output_dir={folder}", *overrides])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for a run, such as lora.layers=6")
-    counts = count_operations(*parser.parse_args().overrides)
-    for name, count in zip(("training step", "decoded token"), counts, strict=True):
-        print(f"{name}: {count.total()}")
-        print("  " + ", ".join(f"{operation} {times}" for operation, times in count.most_common()))
+    parser.add_argument("--method", action="append", help="whose step is counted (default: all)")
+    options = parser.parse_intermixed_args()
+    rows = [["", "launches", "without graphs", "waits", "copies to the device"]]
+
+    def add(name: str, count: Callable[..., Counts], *arguments: str) -> None:
+        usual, plain = count(*arguments, graphs=True), count(*arguments, graphs=False)
+        rows.append([name, *map(str, (usual.launches, plain.launches, usual.waits, usual.copies))])
+
+    with counting(*options.overrides) as counter:
+        for method in options.method or method_names():
+            add(f"a step of {method}", counter.step, method)
+        for cue in ("kl", "perf"):
+            add(f"a probe of the {cue} cue", counter.probe, cue)
+        add("a decoded token", counter.token)
+    print("\n".join(aligned(rows)))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from cl_sweep.data.batches import nth_batch
 from cl_sweep.data.encoding import EncodedTask, Encoder, Example
 from cl_sweep.data.streams import Sources
+from cl_sweep.model.device import choose_device
+from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.seeds import shuffled
 from cl_sweep.store.planned import PlannedRun
@@ -29,6 +31,11 @@ class Sample:
 def plan(*overrides: str) -> PlannedRun:
     [run] = plan_runs(expand(Composer(), list(overrides), multirun=False).points, download=True)
     return run
+
+
+def warm_ups(run: PlannedRun) -> int:
+    """How often a batch has to be seen before it takes the time that it would in the middle of a run."""
+    return CALLS_BEFORE_RECORDING + 1 if choose_device(run.settings.compute.device).type == "cuda" else 0
 
 
 def encoded_tasks(run: PlannedRun) -> tuple[Encoder, list[EncodedTask]]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from benchmarks.sample import encoded_tasks, plan, trained_weights
+from benchmarks.sample import encoded_tasks, plan, trained_weights, warm_ups
+from cl_sweep.cli import main
 from cl_sweep.data.batches import scoring_batches
 from cl_sweep.train.build import build_runner
 from cl_sweep.train.loop import Runner
@@ -36,8 +37,8 @@ def measure_streams(overrides: Sequence[str], streams: Sequence[str], repeats: i
             runner.stages.begin(index)
             runner.memory.extend(runner.memory.balanced_sample(stage))
         runner.learner.set_weights(trained_weights(run))
-        _time_stage(runner, 1, 1, score=False)  # warms up
-        times = [_time_stage(runner, index, repeats, project) for index in range(len(tasks))]
+        _time_stage(runner, 1, 1, 0, score=False)  # warms up
+        times = [_time_stage(runner, index, repeats, warm_ups(run), project) for index in range(len(tasks))]
 
         calibration, interval = run.settings.clock.calibration_steps, run.settings.probe.interval
         pairs = list(zip(runner.stages, times, strict=True))
@@ -56,22 +57,41 @@ def measure_streams(overrides: Sequence[str], streams: Sequence[str], repeats: i
             # Two of the three methods probe.
             order = TABLE1_METHODS * (training + replay + scoring) + 2 * probing
             hours += len(run.settings.stream.orders) * order / 3600
+            shares = f"training {training:.0f}, probes {probing:.0f}, replay {replay:.0f}, scoring {scoring:.0f}"
+            print(f"{stream}: seconds of a run of the gate, projected: {shares}", flush=True)
     if project and set(streams) == set(STREAMS):
         print(f"Table 1, projected from order 1 of each stream, with no first task reused: {hours:.1f} hours")
 
 
-def _time_stage(runner: Runner, index: int, repeats: int, score: bool) -> StageTimes:
+def measure_run(overrides: Sequence[str]) -> None:
+    """A whole run as a user starts it, against which the projection can be held."""
+    words = [*overrides, "method=gate"]
+    started, code = time.perf_counter(), main(words)
+    if code:
+        raise SystemExit(code)
+    costs = plan(*words).folder.read_result()["cost"]
+    spent = [
+        f"{kind} {cost['seconds']:.0f} s in {cost['steps']} steps" for kind, cost in costs.items() if cost["steps"]
+    ]
+    print(f"a run of the gate took {time.perf_counter() - started:.0f} s: {', '.join(spent)}")
+
+
+def _time_stage(runner: Runner, index: int, repeats: int, unmeasured: int, score: bool) -> StageTimes:
     stage, learner, prober = runner.stages[index], runner.learner, runner.prober
     optimizer = learner.new_optimizer()
 
     def train(step: int) -> None:
         learner.update(*learner.gradient(stage.batch(step), dropout_seed=0), optimizer, lr=0.0)
 
+    for number in list(range(1, repeats + 1)) * unmeasured:
+        train(number)
     step = fmean(_seconds(partial(train, step)) for step in range(1, repeats + 1))
     prober.use(stage.probes)
     # The snapshot does a measurement's work but for six answers' logits, so on a CPU it saves half the time here.
     first = _seconds(prober.take_snapshot)
-    probe = fmean(_seconds(prober.measure) for _ in range(repeats)) if stage.probes and repeats > 1 else first
+    for _ in range(unmeasured if stage.probes else 0):
+        prober.measure()
+    probe = _seconds(prober.measure) if stage.probes and unmeasured else first
     examples = runner.tasks[index].scored if score else ()
     scoring = sum(
         _seconds(partial(learner.generate, [examples[row] for row in rows]))

@@ -63,9 +63,8 @@ compute:
   micro_batch_size: null
   score_tokens: null
   reuse_first_task: true
-  compile: false
-  cuda_graphs: false
-  fused_optimizer: false
+  compile: true
+  cuda_graphs: true
   deterministic: false
   gradient_checkpointing: false
   frozen_cache_gb: 20

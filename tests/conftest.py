@@ -1,12 +1,15 @@
 import gc
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import Study, settings_of
 from hypothesis import settings
 
+from benchmarks.simulated import simulated_gpu
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.sweep.compose import Composer
@@ -61,6 +64,18 @@ def forget_plugins():
 @pytest.fixture
 def study(tmp_path):
     return Study(tmp_path / "outputs")
+
+
+@pytest.fixture
+def gpu():
+    """The machine's own, or else a simulated one. Its tests have the mark `gpu`, for `make gpu-check`."""
+    with nullcontext() if torch.cuda.is_available() else simulated_gpu():
+        yield "cuda"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture(scope="session")

@@ -100,7 +100,9 @@ class Finished:
         result = self.result
         counts = {kind: (cost["steps"], cost["tokens"]) for kind, cost in result["cost"].items()}
         kept = {key: result[key] for key in ("hash", "scores", "invalid_labels", "replays", "schedule", "warnings")}
-        return kept, counts, self.trace, self.predictions, self.adapter
+        adapters = [path.read_bytes() for path in sorted((self.path / "adapter").rglob("*.safetensors"))]
+        assert adapters
+        return kept, counts, self.trace, self.predictions, adapters
 
 
 @dataclass

@@ -72,9 +72,3 @@ def test_deterministic_kernels_are_on_for_the_run_alone(study, monkeypatch):
     run = study.run("method=gate", "compute.deterministic=true")
     assert seen == {True} and not torch.are_deterministic_algorithms_enabled()
     assert run.result["provenance"]["deterministic"] and run.essence() == plain.essence()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_deterministic_runs_on_a_gpu_are_identical(study):
-    settings = ("method=gate", "compute.device=cuda", "compute.deterministic=true")
-    assert study.run(*settings, "study=one").essence() == study.run(*settings, "study=two").essence()

@@ -36,13 +36,6 @@ def test_a_sound_machine_passes_and_nothing_is_left_behind(study, capsys, settin
     assert not list(study.output_dir.iterdir())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("deterministic", ["false", "true"])
-def test_a_gpu_passes(study, capsys, deterministic):
-    code, found = doctor(study, capsys, "compute.device=cuda", f"compute.deterministic={deterministic}")
-    assert code == 0 and "of the GPU's" in found["memory"][1]
-
-
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
     ("owner", "name", "spoil"),

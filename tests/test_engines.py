@@ -1,4 +1,4 @@
-"""Gradient checkpointing, CUDA graphs, the frozen layers' cache and 4-bit weights leave the numbers alone."""
+"""Gradient checkpointing, the frozen layers' cache and 4-bit weights leave the numbers alone."""
 
 import os
 import random
@@ -13,17 +13,13 @@ from helpers import LEARNS, Study, example, needs, refusal, runner_for, settings
 from interruptions import run_in_pieces
 from models import EOS, learner_for, outputs_in_plain_peft, save_model
 from peft import LoraConfig, get_peft_model
-from test_learner import ALL_LAYERS, DEVICES, assert_same, gradient, mixed_batch, reference_gradient, reference_output
-from torch.fx.experimental.proxy_tensor import make_fx
+from test_learner import ALL_LAYERS, assert_same, gradient, mixed_batch, reference_gradient, reference_output
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.operations import count_operations
 from cl_sweep.model.decoder import Block
-from cl_sweep.model.graphs import bucket
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.shelf import Shelf
 from cl_sweep.model.tiny import tiny_folder
-from cl_sweep.train.graph_trial import try_graphs
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +46,6 @@ def saved_bytes(learner, batch):
     return sum(sizes)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2", "t5"])
 def test_gradient_checkpointing_keeps_less_and_gives_the_same(folders, architecture, device):
     options = (folders[architecture], "lora.dropout=0.3", f"compute.device={device}", "model.precision=fp32")
@@ -86,52 +81,6 @@ def test_frozen_ranks_and_uneven_targets_equal_peft(folders):
         learner.set_weights(moved.flip(0))
         assert learner.engine.stacks.can_serve == (targets == ALL_LAYERS)
         assert_same(gradient(learner, mixed_batch()), reference_gradient(learner, mixed_batch()))
-
-
-def test_buckets():
-    assert [bucket(size, 8) for size in (1, 8, 9, 12, 13, 17, 25)] == [8, 8, 12, 12, 16, 24, 32]
-    assert [bucket(size, 8, coarse=True) for size in (1, 9, 17)] == [8, 16, 32]
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_recorded_graph_serves_later_batches_weights_and_masks(folders, monkeypatch, device):
-    """On a CPU, a trace stands in for the graph. It too fixes every Python value, and every tensor but the inputs."""
-    recordings = []
-
-    def traced(function, buffers, pool):
-        recordings.append([buffer.shape for buffer in buffers])
-        trace = make_fx(lambda inputs: function(*inputs))(buffers)
-        return lambda *inputs: trace(inputs)
-
-    if device == "cpu":
-        monkeypatch.setattr("cl_sweep.model.graphs.record", traced)
-        # A trace has no backward pass of its own, so it takes the forms that autograd can follow.
-        monkeypatch.setattr("cl_sweep.model.decoder.swiglu", lambda x: torch.nn.functional.silu(x[:, :48]) * x[:, 48:])
-        monkeypatch.setattr(
-            "cl_sweep.model.decoder.rms_norm", lambda x, weight, e: torch.rms_norm(x, x.shape[-1:], None, e) * weight
-        )
-    options = (folders["qwen3"], "lora.dropout=0.3", f"compute.device={device}", "model.precision=fp32")
-    eager, graphed = learner_for(*options), learner_for(*options, "compute.cuda_graphs=true")
-    addresses = set()
-    for seed in range(4):
-        batch = one_instruction(8 - seed, seed)
-        assert_same(gradient(graphed, batch, seed), gradient(eager, batch, seed))
-        assert graphed.generate(batch) == eager.generate(batch)
-        addresses.add((graphed.adapter.masks.memory.data_ptr(), graphed.engine.cache.memory.data_ptr()))
-        for learner in (eager, graphed):
-            learner.set_weights(learner.weights.detach() * 1.2)
-    engine = graphed.engine
-    assert len(addresses) == len(engine.training_graphs.recorded) == len(engine.decoding_graphs.recorded) == 1
-    assert len(recordings) == (2 if device == "cpu" else 0)
-    # A longer batch moves the masks and the keys, so the graphs that read them must go.
-    for batch in (mixed_batch(), one_instruction()):
-        assert_same(gradient(graphed, batch), gradient(eager, batch))
-        assert graphed.generate(batch) == eager.generate(batch)
-
-
-def test_the_operations_of_a_step_and_of_a_token_stay_within_their_budgets():
-    step, token = count_operations()
-    assert 28 * 20 < step.total() <= 2000 and 28 * 10 < token.total() <= 700
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "mistral"])
@@ -241,25 +190,3 @@ def test_a_4_bit_backbone_trains_also_after_an_evaluation(tmp_path):
 def test_without_bitsandbytes_4_bits_are_refused_at_once(study, capsys, monkeypatch):
     monkeypatch.setattr("cl_sweep.model.files.find_spec", lambda name: None)
     assert ".[4bit]" in refusal(capsys, study.arguments("model.quantization=nf4"))
-
-
-@pytest.mark.parametrize(
-    ("is_on", "fault", "verdict", "words"),
-    [
-        (False, None, "note", "Turn them on"),
-        (True, None, "ok", "Keep them on"),
-        (False, "stale", "note", "other numbers here. Leave"),
-        (True, "error", "FAILED", "Set compute.cuda_graphs=false"),
-    ],
-)
-def test_doctor_says_whether_to_turn_graphs_on(folders, monkeypatch, is_on, fault, verdict, words):
-    def record(function, buffers, pool):
-        if fault == "error":
-            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-        return (lambda *inputs: function(buffers[0], *inputs[1:])) if fault == "stale" else function
-
-    monkeypatch.setattr("cl_sweep.model.graphs.record", record)
-    monkeypatch.setattr("cl_sweep.train.graph_trial.WORTHWHILE_SPEED_UP", 0)
-    learner = learner_for(folders["qwen3"], f"compute.cuda_graphs={is_on}")
-    finding = try_graphs(learner, [one_instruction(seed=seed) for seed in range(2)], tolerance=1e-3)
-    assert finding.verdict == verdict and words in finding.text

@@ -16,7 +16,6 @@ from cl_sweep.model.sampling import Sampling
 from cl_sweep.store import identity
 
 WITH_MEMORY = "_target_: my_method.Mine\nmemory: ${memory}"
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
 def trained(study, *overrides):
@@ -45,7 +44,6 @@ def test_logits_and_losses_are_those_of_transformers(study, path):
         assert loss.item() == pytest.approx(model.cross_entropy(expected, item).mean().item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("path", ["auto", "plain"])
 def test_growing_changes_no_logit_and_frozen_pairs_never_change(study, path, device):
     model, task, runner = trained(study, f"compute.path={path}", f"compute.device={device}", "model.precision=fp32")

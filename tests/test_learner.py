@@ -10,12 +10,10 @@ from models import CONFIGS, EOS, learner_for, save_model
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from cl_sweep.model.attention import PaddedAttention
 from cl_sweep.model.kernels import Kernels, has_onednn
 from cl_sweep.replay import KlCue, PerfCue
 from cl_sweep.replay.prober import Prober
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 ALL_LAYERS = "lora.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
 
 
@@ -85,7 +83,6 @@ def assert_same(ours, theirs, tolerance=1e-4):
     torch.testing.assert_close(ours[1], theirs[1], atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", CONFIGS)
 def test_loss_gradients_and_outputs_equal_transformers(folders, architecture, device):
     options = (folders[architecture], "lora.dropout=0", f"compute.device={device}", "model.precision=fp32")
@@ -98,24 +95,23 @@ def test_loss_gradients_and_outputs_equal_transformers(folders, architecture, de
 
 @pytest.mark.parametrize("architecture", ["qwen3", "llama", "mistral"])
 @pytest.mark.parametrize("targets", ["lora.r=8", ALL_LAYERS])
-@pytest.mark.parametrize("padded", [False, True])
-def test_both_paths_agree_even_with_dropout(folders, monkeypatch, architecture, targets, padded):
+def test_both_paths_agree_even_with_dropout(folders, monkeypatch, architecture, targets, device):
     # As for a model of real size.
     monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
     monkeypatch.setattr("cl_sweep.model.decoder.MLP_PIECE_TOKENS", 50)
-    options = (folders[architecture], "lora.dropout=0.3", targets)
+    options = (folders[architecture], "lora.dropout=0.3", targets, f"compute.device={device}", "model.precision=fp32")
     fast, plain, batch = learner_for(*options), learner_for(*options, "compute.path=plain"), mixed_batch()
-    if padded:
-        fast.engine.attention = PaddedAttention  # what a GPU takes
     assert_same(gradient(fast, batch), gradient(plain, batch))
     assert gradient(fast, batch, seed=0)[0] != gradient(fast, batch, seed=1)[0]
     assert fast.generate(batch) == plain.generate(batch)
 
 
-def test_dropout_drops_at_its_rate_and_keeps_the_mean(folders):
-    dropout = learner_for(folders["llama"], "lora.dropout=0.05").adapter.dropouts[0]
-    dropout.keep = dropout.draw(20_000, torch.Generator().manual_seed(0), torch.empty(20_000, dropout.width).bool())
-    output = dropout(torch.ones(20_000, dropout.width))
+def test_dropout_drops_at_its_rate_and_keeps_the_mean(folders, device):
+    adapter = learner_for(folders["llama"], "lora.dropout=0.05", f"compute.device={device}").adapter
+    adapter.masks.draw(0, 20_000, None)
+    dropout = adapter.dropouts[-1]
+    assert not dropout.keep.equal(adapter.dropouts[0].keep)
+    output = dropout(torch.ones(20_000, dropout.width, device=device))
     assert (output == 0).float().mean().item() == pytest.approx(0.05, abs=0.001)
     assert output.mean().item() == pytest.approx(1, abs=0.002)
 
@@ -130,11 +126,10 @@ def test_rows_that_stop_early_leave_the_others_alone(folders, path):
         assert learner.engine.generate(batch) == expected
 
 
-@pytest.mark.parametrize("padded", [False, True])
-def test_no_example_attends_to_another(folders, padded):
-    learner, batch = learner_for(folders["qwen3"]), mixed_batch()
-    if padded:
-        learner.engine.attention = PaddedAttention
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_no_example_attends_to_another(folders, device, precision):
+    learner = learner_for(folders["qwen3"], f"compute.device={device}", f"model.precision={precision}")
+    batch = mixed_batch()
     changed = [replace(batch[0], prompt=(*batch[0].prompt[:9], 7, 7, 7, 7, 7)), *batch[1:]]
     before, after = (learner.probe(examples, generate=False).hidden for examples in (batch, changed))
     assert [torch.equal(a, b) for a, b in zip(before, after, strict=True)] == [False] + [True] * 6
@@ -231,7 +226,6 @@ def test_training_equals_trainer_with_peft(folders, tmp_path):
     assert (learner.weights - expected).norm() < 1e-3 * (expected - start).norm()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_under_bf16_the_adapter_and_its_optimiser_stay_fp32(folders, device):
     options = (folders["qwen3"], "lora.dropout=0", f"compute.device={device}")
     learner, exact = learner_for(*options, "model.precision=bf16"), learner_for(*options, "model.precision=fp32")
@@ -245,20 +239,6 @@ def test_under_bf16_the_adapter_and_its_optimiser_stay_fp32(folders, device):
     assert {learner.weights.dtype, optimizer.state[learner.weights]["exp_avg"].dtype} == {torch.float32}
     assert learner.engine.model.lm_head.weight.dtype == torch.bfloat16
     assert len(learner.probe(mixed_batch(), generate=True).outputs) == 7
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_compiled_buckets_and_the_fused_optimiser_give_the_same_step(folders, monkeypatch, device):
-    if device == "cpu":  # tracing without generating code takes seconds, and needs no compiler
-        compile = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend="aot_eager", fullgraph=True))
-    options = (folders["qwen3"], f"compute.device={device}", "model.precision=fp32")
-    tuned = ("compute.compile=true", "compute.fused_optimizer=true", f"compute.cuda_graphs={device == 'cuda'}")
-    eager, compiled = learner_for(*options), learner_for(*options, *tuned)
-    for seed in range(3):
-        assert_same(gradient(compiled, mixed_batch(), seed), gradient(eager, mixed_batch(), seed))
-    steps = [take_step(learner, mixed_batch(), learner.new_optimizer(), 1e-3) for learner in (compiled, eager)]
-    assert steps[0] == pytest.approx(steps[1], rel=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "capped"])

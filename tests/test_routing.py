@@ -4,9 +4,6 @@ import pytest
 import torch
 from helpers import advance_to, runner_for
 
-from cl_sweep.model.attention import PaddedAttention
-
-GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 WAYS = ("compute.path=plain", "compute.path=auto", "compute.micro_batch_size=2")
 
 
@@ -17,11 +14,9 @@ def in_each_way(study, *overrides):
     adapter = runners[0].learner.adapter
     for runner in runners[1:]:
         runner.learner.adapter.restore(adapter.snapshot(adapter.weights))
-    runners[2].learner.engine.attention = PaddedAttention  # what a GPU takes
     return runners
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("method", ["moelora", "sapt"])
 def test_a_routed_adapter_has_the_same_gradient_and_outputs_on_both_paths(study, monkeypatch, method, device):
     monkeypatch.setattr("cl_sweep.model.decoder.MLP_PIECE_TOKENS", 50)
@@ -64,10 +59,3 @@ def test_output_sums_count_each_examples_tokens_once_on_every_path(study):
     torch.testing.assert_close(
         found[0][0], ((inputs @ layer.A.T).abs().sum(0), outputs.abs().sum(0)), rtol=1e-4, atol=1e-3
     )
-
-
-@pytest.mark.parametrize("method", ["moelora", "sapt", "migu"])
-def test_compiled_training_does_not_pass_a_gate_or_a_statistic_by(study, monkeypatch, method):
-    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: pytest.fail("ran compiled"))
-    eager, compiled = (runner_for(study, f"method={method}", f"compute.compile={flag}") for flag in ("false", "true"))
-    assert advance_to(compiled, 0, "end").model.weights.equal(advance_to(eager, 0, "end").model.weights)

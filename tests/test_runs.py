@@ -294,10 +294,3 @@ def test_every_stream_and_order_runs_and_replays(real_data, study, stream):
     assert len(runs) == (2 if stream == "superni" else 3)
     for run in runs:
         assert set(passes_by_task(run)) == set(run.result["tasks"][1:])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_run_on_a_gpu(study):
-    result = study.run(*LEARNS, "method=gate", "compute.device=auto").result
-    assert result["provenance"]["device"] == torch.cuda.get_device_name()
-    assert result["op"] > 0 and result["replay_passes"] > 0

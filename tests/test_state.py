@@ -4,7 +4,6 @@ import os
 import pickle
 
 import pytest
-import torch
 from helpers import runner_for, write_plugin
 from interruptions import run_in_pieces
 
@@ -125,21 +124,14 @@ RELEASED = {
                 return stage.memory if step % 4 == 0 else ()
     """,
 }
-GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
 def test_a_methods_attributes_of_every_kind_come_back(study, tmp_path, monkeypatch, device):
     arguments = write_plugin(tmp_path, KEEPS_EVERYTHING, "_target_: my_method.Mine\nmemory: ${memory}")
-    arguments += ("compute.score_tokens=160", f"compute.device={device}", "model.precision=fp32")
-    # As a move to a GPU does, which would part a tensor from its views.
-    move = torch.Tensor.to
-    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *to, **how: move(tensor, *to, **{"copy": True} | how))
+    arguments += ("compute.score_tokens=160", f"compute.device={device}", "compute.deterministic=true")
     whole, resumed = study.run(*arguments, "study=whole"), run_in_pieces(study, monkeypatch, arguments, 3)
-    assert resumed.losses == pytest.approx(whole.losses, abs=1e-3)
-    if device == "cpu":  # a GPU does not add in a fixed order
-        assert resumed.trace == whole.trace and resumed.predictions == whole.predictions
-        assert resumed.tokens == whole.tokens
+    assert resumed.trace == whole.trace and resumed.predictions == whole.predictions
+    assert resumed.tokens == whole.tokens
 
 
 @pytest.mark.parametrize(

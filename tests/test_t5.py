@@ -10,7 +10,7 @@ from helpers import LEARNS, Study, options_in, refusal, settings_of
 from interruptions import run_in_pieces
 from models import EOS, answer_tokens, demo_prompts, learner_for, save_model
 from peft import AutoPeftModelForSeq2SeqLM
-from test_learner import DEVICES, assert_same, gradient, mixed_batch
+from test_learner import assert_same, gradient, mixed_batch
 from tokenizers.processors import TemplateProcessing
 
 import cl_sweep
@@ -31,7 +31,6 @@ def t5(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_loss_gradients_and_outputs_equal_those_of_transformers_for_each_example_alone(t5, device):
     learner = learner_for(t5, "lora.dropout=0", f"compute.device={device}", "model.precision=fp32")
     batch, model, total = mixed_batch(), learner.adapter.model, 0

@@ -116,9 +116,8 @@ class ComputeSettings:
     micro_batch_size: Count | None
     score_tokens: Count | None
     reuse_first_task: bool
-    compile: bool
-    cuda_graphs: bool
-    fused_optimizer: bool
+    compile: bool = True
+    cuda_graphs: bool = True
     deterministic: bool = False
     gradient_checkpointing: bool = False
     frozen_cache_gb: NonNegative = 20

@@ -1,4 +1,4 @@
-"""Causal attention over a packed row. A sequence's keys are gathered for it alone, so it cannot see another.
+"""Causal attention over a packed row, for a CPU. A sequence's keys are gathered for it alone, so it sees no other.
 
 Queries, keys and values all have the shape (tokens, heads, head size).
 """
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from cl_sweep.model.engine import Layout
-from cl_sweep.model.packing import padded_slots, to_device
+from cl_sweep.model.packing import own_token_counts, to_device
 
 # The CPU kernel computes masked scores too, so a long sequence is taken in pieces that stop at their last key.
 PIECE_TOKENS = 96
@@ -21,35 +21,8 @@ def causal_mask(start: int, end: int, window: int | None, device: torch.device) 
     return hidden.triu(start + 1) + hidden.tril(start - window) if window else hidden.triu(start + 1)
 
 
-class PaddedAttention:
-    """One call for the whole batch: the fewest kernel launches, for a GPU."""
-
-    def __init__(self, gather: Tensor, scatter: Tensor, window: int | None) -> None:
-        self.gather, self.scatter = gather, scatter
-        width = gather.shape[1]
-        self.mask = causal_mask(0, width, window, gather.device) == 0 if window and window < width else None
-
-    @classmethod
-    def of(
-        cls, layout: Layout, device: torch.device, window: int | None, shape: tuple[int, int] | None = None
-    ) -> "PaddedAttention":
-        rows, width = shape or (len(layout.slots), max(map(len, layout.slots)))
-        scatter = np.zeros_like(layout.tokens)
-        for row, slots in enumerate(layout.slots):
-            scatter[slots] = row * width + np.arange(len(slots))
-        return cls(to_device(padded_slots(layout.slots, rows, width), device), to_device(scatter, device), window)
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        padded = torch.cat([query, key, value], dim=1).index_select(0, self.gather.flatten())
-        parts = padded.unflatten(0, self.gather.shape).split([part.shape[1] for part in (query, key, value)], dim=2)
-        q, k, v = (part.transpose(1, 2) for part in parts)
-        # Padding follows the real tokens, so causality hides it.
-        attended = scaled_dot_product_attention(q, k, v, self.mask, is_causal=self.mask is None, enable_gqa=True)
-        return attended.transpose(1, 2).flatten(0, 1).index_select(0, self.scatter)
-
-
 class PiecewiseAttention:
-    """A call for each stretch of new tokens, against the keys up to its end: the least arithmetic, for a CPU."""
+    """A call for each stretch of new tokens, against the keys up to its end: the least arithmetic."""
 
     def __init__(self, gather: Tensor, masks: list[Tensor]) -> None:
         self.gather, self.masks = gather, masks
@@ -57,14 +30,12 @@ class PiecewiseAttention:
 
     @classmethod
     def of(cls, layout: Layout, device: torch.device, window: int | None) -> "PiecewiseAttention":
-        keys, masks, covered = [], [], 0
-        for slots in layout.slots:
-            # Slots are handed out in order, so those that no earlier sequence had are this one's last.
-            for start in range(int((slots < covered).sum()), len(slots), PIECE_TOKENS):
+        keys, masks = [], []
+        for slots, own in zip(layout.slots, own_token_counts(layout), strict=True):
+            for start in range(len(slots) - own, len(slots), PIECE_TOKENS):
                 end = min(start + PIECE_TOKENS, len(slots))
                 keys.append(slots[:end])
                 masks.append(causal_mask(start, end, window, device))
-            covered = max(covered, slots[-1] + 1)
         return cls(to_device(np.concatenate(keys), device), masks)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

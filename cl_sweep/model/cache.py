@@ -12,6 +12,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from cl_sweep.model.decoder import Attention, Decoder
 from cl_sweep.model.packing import padded_slots, to_device
 
+# A private operation, which also returns the logarithm of each query's sum. Without it, no instruction is held apart.
+ATTENTION_WITH_SUMS = "_scaled_dot_product_flash_attention_for_cpu"
+
 
 def _aligned(width: int) -> int:
     """A GPU's attention would otherwise pad the mask, in every layer."""
@@ -24,12 +27,14 @@ class DecodingCache:
     def __init__(self, model: Any, decoder: Decoder, window: int | None) -> None:
         self.layers, self.window, self.device = len(decoder.blocks), window, model.device
         self.token_shape = decoder.blocks[0].key_heads, decoder.blocks[0].head_size
-        self.memory = torch.empty(0, dtype=model.dtype, device=self.device)
+        self.store = self.instruction = self.memory = torch.empty(0, dtype=model.dtype, device=self.device)
+        # On a GPU, attending in two parts would cost more in launches than it saves in reading.
+        self.can_share = self.device.type == "cpu" and not window and hasattr(torch.ops.aten, ATTENTION_WITH_SUMS)
 
-    def start_batch(self, slots: Sequence[np.ndarray], rows: int, width: int, shared: int) -> None:
-        """`width` counts the `shared` tokens too."""
+    def start_batch(self, slots: Sequence[np.ndarray], width: int, shared: int) -> Tensor:
+        """`width` counts the `shared` tokens too. Returns the packed token that each place is to be filled from."""
         width = _aligned(width - shared)
-        shape = (self.layers, 2, rows, width, *self.token_shape)
+        shape = (self.layers, 2, len(slots), width, *self.token_shape)
         # Kept from batch to batch: on a CPU, fresh memory costs a page fault for every 4 kB.
         if len(self.memory) < math.prod(shape):
             self.release()
@@ -37,16 +42,15 @@ class DecodingCache:
         self.store, self.shared = self.memory[: math.prod(shape)].view(shape), shared
         self.instruction = self.memory.new_empty(self.layers, 2, shared, *self.token_shape)
         # Padding copies slot 0, not whatever memory held: a masked NaN would still spread.
-        own = padded_slots([places[shared:] for places in slots], rows, width)
-        self.source = to_device(own.ravel(), self.device)
+        return to_device(padded_slots([places[shared:] for places in slots], width).ravel(), self.device)
 
     def release(self) -> None:
         self.store = self.instruction = self.memory = self.memory.new_empty(0)
 
-    def fill(self, layer: int, key: Tensor, value: Tensor) -> None:
+    def fill(self, layer: int, sources: Tensor, key: Tensor, value: Tensor) -> None:
         """From a packed row, which begins with any shared instruction."""
         for target, instruction, packed in zip(self.store[layer], self.instruction[layer], (key, value), strict=True):
-            torch.index_select(packed, 0, self.source, out=target.flatten(0, 1))
+            torch.index_select(packed, 0, sources, out=target.flatten(0, 1))
             if self.shared:
                 instruction.copy_(packed[: self.shared])
 
@@ -91,7 +95,7 @@ class DecodingCache:
 
     def _with_instruction(self, layer: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         """Attends to the two parts in turn, and weighs them by the sums of their exponentiated scores."""
-        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # which also returns those sums' logarithms
+        attend = getattr(torch.ops.aten, ATTENTION_WITH_SUMS)
         own, own_sum = attend(query, key, value, attn_mask=mask)
         # For the instruction, all rows' queries are one sequence.
         shared, shared_sum = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from cl_sweep.model.kernels import Kernels
-from cl_sweep.model.pointwise import rms_norm, swiglu
+from cl_sweep.model.pointwise import rms_norm, swiglu, turn
 from cl_sweep.model.projection import Projection
 from cl_sweep.model.stacks import Updates
 
@@ -53,6 +53,7 @@ class Block:
         self.projections = (self.qkv, self.out, self.gate_up, self.down)
         self.attention_norm, self.mlp_norm = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
         self.heads, self.key_heads, _ = (width // self.head_size for width in self.qkv.widths)
+        self.turn, self.swiglu = turn, swiglu  # or a GPU's compiled ones
         self.head_norm = None
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm.weight, attention.k_norm.weight
@@ -68,12 +69,8 @@ class Block:
         in_pieces: bool,
     ) -> Tensor:
         qkv = self.qkv(rms_norm(hidden, self.attention_norm, self.epsilon), updates.get(self.qkv))
-        turning, value = qkv.unflatten(1, (-1, self.head_size)).split([self.heads + self.key_heads, self.key_heads], 1)
-        if self.head_norm is not None:
-            turning = rms_norm(turning, self.head_norm, self.epsilon)
-        cos, signed_sin = rotation
-        turned = (turning * cos).addcmul_(turning.roll(self.head_size // 2, dims=-1), signed_sin)
-        query, key = turned.split([self.heads, self.key_heads], 1)
+        heads = qkv.unflatten(1, (-1, self.head_size))
+        query, key, value = self.turn(heads, self.key_heads, self.head_norm, self.epsilon, *rotation)
         attended = attend(self.index, query, key, value).flatten(1)
         if wanted is not None:
             hidden, attended = hidden.index_select(0, wanted), attended.index_select(0, wanted)
@@ -87,7 +84,7 @@ class Block:
 
     def _add_mlp(self, hidden: Tensor, updates: Updates) -> Tensor:
         wide = self.gate_up(rms_norm(hidden, self.mlp_norm, self.epsilon), updates.get(self.gate_up))
-        return self.down(swiglu(wide), updates.get(self.down), residual=hidden)
+        return self.down(self.swiglu(wide), updates.get(self.down), residual=hidden)
 
 
 class Decoder:

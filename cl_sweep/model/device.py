@@ -39,8 +39,11 @@ def choose_device(name: str) -> torch.device:
 def choose_precision(name: str, device: torch.device) -> str:
     if name != "auto":
         return name
-    # Cards older than Ampere only emulate bf16.
-    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    if device.type == "cpu":
+        return "fp32"
+    with torch.cuda.device(device):
+        # Cards older than Ampere only emulate bf16.
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
 def unused_gpu_warning(name: str, device: torch.device) -> str | None:

@@ -37,6 +37,7 @@ class AnswerStates:
 
 class Engine(Protocol):
     name: str
+    is_compiled: bool
     eos: int
     has_hooks: bool  # whether forward hooks are watching the layers
 
@@ -52,8 +53,8 @@ class Engine(Protocol):
 
     def probe(self, batch: Sequence[Example], generate: bool) -> tuple[AnswerStates, list[list[int]]]: ...
 
-    def release(self) -> None:
-        """Frees the memory that is kept from batch to batch."""
+    def release(self) -> bool:
+        """Frees the memory that is kept from batch to batch. True if CUDA graphs held some, and now stay off."""
 
 
 def teacher_forced(example: Example) -> tuple[int, ...]:

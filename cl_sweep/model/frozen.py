@@ -19,7 +19,8 @@ from cl_sweep.model.packing import pack, to_device
 from cl_sweep.model.shelf import Shelf
 
 Kind = Literal["hidden", "keys"]
-# Keys and values are many times as large as hidden states, and serve decoding only.
+# Keys and values are many times as large as hidden states, and serve decoding only. A GPU keeps none: it computes them
+# sooner than it could send them to the host and back.
 SHARES: dict[Kind, float] = {"hidden": 1.0, "keys": 0.5}
 
 
@@ -46,7 +47,8 @@ class FrozenBlocks:
     def hidden(self, batch: Sequence[Example], layout: Layout, will_decode: bool) -> Tensor:
         """The input of the first adapted block, for each token of the layout."""
         rows = _pieces(batch, layout)
-        found = self._find([piece for row in rows for piece in row], ("hidden", "keys") if will_decode else ("hidden",))
+        kinds: tuple[Kind, ...] = ("hidden", "keys") if will_decode and self.embeddings.weight.is_cpu else ("hidden",)
+        found = self._find([piece for row in rows for piece in row], kinds)
         hidden = torch.zeros(len(layout.tokens), self.embeddings.embedding_dim, dtype=self.embeddings.weight.dtype)
         for row, slots in zip(rows, layout.slots, strict=True):
             for piece in row:
@@ -56,6 +58,9 @@ class FrozenBlocks:
     def keys(self, batch: Sequence[Example], layout: Layout, rows: Sequence[int]) -> list[Tensor]:
         """For each of these rows, blocks × 2 × tokens × heads × head size."""
         pieces = _pieces(batch, layout)
+        if not self.embeddings.weight.is_cpu:
+            whole = [Piece(pieces[row][-1].tokens, 0) for row in rows]
+            return [values["keys"] for values in self._compute(whole, with_keys=True)]
         found = self._find([piece for row in rows for piece in pieces[row]], ("keys",))
         return [torch.cat([found[piece] for piece in pieces[row]], dim=2) for row in rows]
 
@@ -71,6 +76,7 @@ class FrozenBlocks:
         one_by_one = self.embeddings.weight.is_cpu or torch.are_deterministic_algorithms_enabled()
         for group in [[piece] for piece in missing] if one_by_one else filter(None, [missing]):
             for piece, values in zip(group, self._compute(group, "keys" in kinds), strict=True):
+                values = {kind: values[kind].contiguous().cpu() for kind in kinds}
                 found[piece] = values[kinds[0]]
                 for kind in kinds:
                     if piece.key(kind) not in self.shelf.places:
@@ -91,10 +97,10 @@ class FrozenBlocks:
         computed: dict[Kind, Tensor] = {"hidden": self.decoder.through(self.blocks, embedded, positions, attend, {})}
         if with_keys:
             computed["keys"] = torch.stack(keys)
-        places = [to_device(slots[piece.start :], device) for piece, slots in zip(pieces, layout.slots, strict=True)]
+        places = [(own[piece.start], len(own) - piece.start) for piece, own in zip(pieces, layout.slots, strict=True)]
         return [
-            {kind: values.index_select(self.shapes[kind].index(-1), own).cpu() for kind, values in computed.items()}
-            for own in places
+            {kind: values.narrow(self.shapes[kind].index(-1), *place) for kind, values in computed.items()}
+            for place in places
         ]
 
 

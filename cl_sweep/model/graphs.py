@@ -1,46 +1,153 @@
-"""CUDA graphs: a function's kernels are recorded once for each shape of its inputs, and then launched as one."""
+"""CUDA graphs: the kernels of a pass are recorded once for a shape of its inputs, and from then on launched as one.
 
-from collections.abc import Callable, Hashable
+A graph runs the same kernels as the plain call. It is kept only if it gives the same result in less time, so which
+shapes have one never shows in a run's numbers.
+"""
+
+import gc
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cl_sweep.errors import first_line
+
+log = logging.getLogger(__name__)
 Function = Callable[..., Tensor]
 
-
-def bucket(size: int, least: int, coarse: bool = False) -> int:
-    """The next of least × (1, 1.5, 2, 3, 4, 6, ...), or with `coarse` of least × (1, 2, 4, ...)."""
-    power = least
-    while power < size:
-        power *= 2
-    return power * 3 // 4 if not coarse and power > least and power * 3 // 4 >= size else power
-
-
-def record(function: Function, inputs: tuple[Tensor, ...], pool: Any) -> Function:
-    """Later inputs are copied to where these are. Any other tensor that the function reads has to stay where it is."""
-    graphed: Any = torch.cuda.make_graphed_callables(function, inputs, pool=pool) if inputs[0].is_cuda else function
-    return graphed
+# Recording and checking cost about as much as this many plain calls, which a rare shape would not earn back.
+CALLS_BEFORE_RECORDING = 4
+MAX_GRAPHS = 32
+# Attention's backward pass sums in no fixed order, so in bf16 two plain calls differ as well.
+GRADIENT_TOLERANCE = 0.03
 
 
 class Graphs:
     """They share their memory, so one's result, and its backward pass, must be used up before another runs."""
 
-    def __init__(self) -> None:
-        self.clear()
+    def __init__(self, is_on: bool) -> None:
+        self.is_on = is_on
+        self.recorded: dict[Hashable, Recording] = {}  # the one used last comes last
+        self.calls: Counter[Hashable] = Counter()
+        self.speed_ups: list[float] = []  # of each graph that was tried
 
-    def clear(self) -> None:
-        self.recorded: dict[Hashable, Function] = {}
-        self.pool: Any = None
-        self.memory: Tensor | None = None
-
-    def __call__(self, function: Function, inputs: list[Tensor], memory: Tensor, variant: Hashable) -> Tensor:
-        """`memory` holds all that changes besides the inputs. `variant` tells apart functions with like inputs."""
-        if memory is not self.memory:
-            self.clear()
-            self.memory, self.pool = memory, torch.cuda.graph_pool_handle() if memory.is_cuda else None
+    def __call__(self, function: Function, inputs: Sequence[Tensor], variant: Hashable) -> Tensor:
+        """`variant` stands for all else that the function depends on, such as the addresses of other tensors."""
         key = variant, *(tensor.shape for tensor in inputs)
+        if self.is_on and key not in self.recorded:
+            self.calls[key] += 1
+            if self.calls[key] == CALLS_BEFORE_RECORDING + 1:
+                self._try_to_record(key, function, inputs)
         if key not in self.recorded:
-            buffers = tuple(tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs)
-            self.recorded[key] = record(function, buffers, self.pool)
+            return function(*inputs)
+        self.recorded[key] = self.recorded.pop(key)
         return self.recorded[key](*inputs)
+
+    def turn_off(self) -> bool:
+        """True if that frees memory."""
+        had_graphs, self.is_on, self.recorded = bool(self.recorded), False, {}
+        return had_graphs
+
+    def _try_to_record(self, key: Hashable, function: Function, inputs: Sequence[Tensor]) -> None:
+        plain_seconds, expected = _timed(function, inputs)
+        try:
+            recording = Recording(function, inputs, beside=next(iter(self.recorded.values()), None))
+            _timed(recording, inputs)  # the first launch also uploads the graph
+            seconds, found = _timed(recording, inputs)
+            if not _agree(found, expected):
+                raise RuntimeError("one gave another result than the plain call")
+        except RuntimeError as error:
+            log.warning("Going on without CUDA graphs, which is slower: %s.", first_line(error))
+            self.turn_off()
+            return
+        self.speed_ups.append(plain_seconds / seconds)
+        if seconds < plain_seconds:
+            self.recorded[key] = recording
+        if len(self.recorded) > MAX_GRAPHS:
+            oldest = next(iter(self.recorded))
+            del self.recorded[oldest], self.calls[oldest]
+
+
+class Recording:
+    """Later inputs are copied to where the recorded ones are. Any other tensor has to stay where it is."""
+
+    def __init__(self, function: Function, inputs: Sequence[Tensor], beside: "Recording | None") -> None:
+        self.inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
+        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        with _capturing(self.forward, inputs[0].device, beside.forward.pool() if beside else None):
+            output = function(*self.inputs)
+        self.output, self.slope = output.detach(), torch.empty_like(output)
+        if output.requires_grad:
+            with _capturing(self.backward, output.device, self.forward.pool()):
+                self.gradients = _gradients(output, self.inputs, self.slope)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return _Replay.apply(self, *inputs)
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, *inputs: Tensor) -> Tensor:
+        ctx.recording = recording
+        for recorded, given in zip(recording.inputs, inputs, strict=True):
+            recorded.copy_(given)
+        recording.forward.replay()
+        return recording.output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.recording.slope.copy_(slopes[0])
+        ctx.recording.backward.replay()
+        gradients = iter(ctx.recording.gradients)
+        return tuple(next(gradients).detach() if is_needed else None for is_needed in ctx.needs_input_grad)
+
+
+@contextmanager
+def _capturing(graph: Any, device: torch.device, pool: Any) -> Iterator[None]:
+    """Unlike torch.cuda.graph, it keeps the allocator's cache, and records on the tensors' GPU."""
+    collects = gc.isenabled()
+    gc.disable()  # freeing an earlier run's graph is forbidden during a capture
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
+    finally:
+        if collects:
+            gc.enable()
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """Graphs share memory only if one stream recorded them."""
+    return torch.cuda.Stream(device)
+
+
+def _gradients(output: Tensor, inputs: Sequence[Tensor], slope: Tensor) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(output, [tensor for tensor in inputs if tensor.requires_grad], slope)
+
+
+def _timed(function: Function, inputs: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
+    """The seconds of a call with its backward pass, and the output and any gradients."""
+    torch.cuda.synchronize(inputs[0].device)
+    started = perf_counter()
+    output = function(*inputs)
+    gradients = _gradients(output, inputs, output.detach().flip(-1)) if output.requires_grad else ()
+    torch.cuda.synchronize(inputs[0].device)
+    return perf_counter() - started, [output.detach(), *gradients]
+
+
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    tolerance = 0 if torch.are_deterministic_algorithms_enabled() else GRADIENT_TOLERANCE
+    return found[0].equal(expected[0]) and all(
+        (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
+        for ours, theirs in zip(found[1:], expected[1:], strict=True)
+    )

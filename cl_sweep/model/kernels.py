@@ -12,11 +12,13 @@ MIN_WEIGHTS = 100_000
 USUAL_TOKENS = 384
 # Arranged weights are more copies, so only a small model has them.
 MAX_ARRANGED_WEIGHTS = 250_000_000
+# They are private to torch. Where one is missing, the products are torch's usual ones.
+OPERATIONS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 
 
 def has_onednn() -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return is_x86 and torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, it) for it in OPERATIONS)
 
 
 def multiplies_bf16() -> bool:
@@ -87,8 +89,8 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 class Kernels:
-    def __init__(self, model: Any, for_compiler: bool = False) -> None:
-        self.uses_onednn = model.device.type == "cpu" and has_onednn() and not for_compiler
+    def __init__(self, model: Any) -> None:
+        self.uses_onednn = model.device.type == "cpu" and has_onednn()
         self.dtype = product_dtype(model)
         self.has_room = model.num_parameters() <= MAX_ARRANGED_WEIGHTS
 

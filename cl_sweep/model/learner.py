@@ -20,7 +20,7 @@ from cl_sweep.model.kernels import Kernels
 from cl_sweep.model.loading import DTYPES
 from cl_sweep.model.outputs import OutputSums
 from cl_sweep.model.packed import PackedEngine
-from cl_sweep.model.packing import pack, to_device
+from cl_sweep.model.packing import pack, padded_size, to_device
 from cl_sweep.model.plain import PlainEngine
 from cl_sweep.model.sampling import Sampling
 from cl_sweep.model.seq2seq import Seq2SeqEngine
@@ -89,11 +89,8 @@ class Learner:
         self.adapter.set_weights(weights)
 
     def new_optimizer(self) -> torch.optim.Optimizer:
-        train, fused = self.train, self.compute.fused_optimizer
-        betas = (0.9, train.beta2)
-        return torch.optim.AdamW(
-            [self.weights], betas=betas, weight_decay=train.weight_decay, foreach=False, fused=fused
-        )
+        betas = (0.9, self.train.beta2)
+        return torch.optim.AdamW([self.weights], betas=betas, weight_decay=self.train.weight_decay, foreach=False)
 
     def gradient(
         self, batch: Sequence[Example], dropout_seed: int | None, loss: TokenLoss | None = None
@@ -260,16 +257,13 @@ class Learner:
         # In fp32: rounding logits to bf16 would by itself look like drift.
         logits = self.engine.logits(torch.cat([part.to(self.device).float() for part in (*features, *snapshot)]))
         now, before = logits.log_softmax(-1).tensor_split([sum(lengths)])
-        targets = self._targets(batch)
-
-        def means(per_position: Tensor, count: int) -> list[float]:
-            return [part.mean().item() for part in per_position.cpu().split(lengths[:count])] if count else []
-
-        return Measures(
-            loss=means(-now.gather(1, targets[:, None]), len(batch)),
-            entropy=means(torch.special.entr(now.exp()).sum(-1), len(batch)),
-            kl=means(kl_div(now[: len(before)], before, log_target=True, reduction="none").sum(-1), len(snapshot)),
-        )
+        loss = -now.gather(1, self._targets(batch)[:, None])[:, 0]
+        entropy = torch.special.entr(now.exp()).sum(-1)
+        kl = kl_div(now[: len(before)], before, log_target=True, reduction="none").sum(-1)
+        # One copy, and so one wait for the device.
+        pieces = torch.cat([loss, entropy, kl]).cpu().split([*lengths, *lengths, *lengths[: len(snapshot)]])
+        means, count = [piece.mean().item() for piece in pieces], len(batch)
+        return Measures(loss=means[:count], entropy=means[count : 2 * count], kl=means[2 * count :])
 
     def wait(self) -> None:
         """Until a GPU has done its queued work, so that the work can be timed."""
@@ -285,22 +279,21 @@ class Learner:
 
     def _draw_masks(self, seed: int, whole: Layout, rows: range, layout: Layout) -> None:
         """Each token of a part's layout gets the masks that it has in the whole batch."""
+        count = padded_size(len(whole.tokens), self.device)
 
-        def places_in_whole(side: Layout, from_the_end: bool) -> Tensor | int:
-            places = np.zeros_like(side.tokens)
+        def places_in_whole(side: Layout, from_the_end: bool) -> np.ndarray:
+            places = np.arange(len(side.tokens)) % count  # for padding, any will do
             for row, slots in zip(rows, side.slots, strict=True):
                 places[slots] = whole.slots[row][-len(slots) :] if from_the_end else whole.slots[row][: len(slots)]
-            count = len(whole.tokens)
-            is_the_whole = np.array_equal(places[:count], np.arange(count)) and not places[count:].any()
-            return (
-                len(places)
-                if is_the_whole and isinstance(self.engine, PackedEngine)
-                else to_device(places, self.device)
-            )
+            return places
 
-        own = places_in_whole(layout, from_the_end=True)
-        of_source = places_in_whole(layout.source, from_the_end=False) if layout.source else own
-        self.adapter.masks.draw(seed, len(whole.tokens), [of_source if it else own for it in self.adapter.reads_source])
+        places = places_in_whole(layout, from_the_end=True)
+        if not layout.source and np.array_equal(places, np.arange(count)):
+            self.adapter.masks.draw(seed, count, None)
+            return
+        own = to_device(places, self.device)
+        of_source = to_device(places_in_whole(layout.source, from_the_end=False), self.device) if layout.source else own
+        self.adapter.masks.draw(seed, count, [of_source if it else own for it in self.adapter.reads_source])
 
     def text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()

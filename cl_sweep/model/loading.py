@@ -100,7 +100,9 @@ def fit_targets(folder: Path, lora: LoraSettings) -> tuple[str, ...]:
 
 def load_backbone(folder: Path, precision: str, device: torch.device, quantization: str | None = None) -> Any:
     """Each weight goes straight to the device, so the host needs no room for the whole model."""
-    config, dtype, options = load_config(folder), DTYPES[precision], {}
+    config, dtype = load_config(folder), DTYPES[precision]
+    # On a GPU, transformers would otherwise download kernels: a compute node cannot, and they would change the numbers.
+    options: dict[str, Any] = {"use_kernels": False}
     if quantization:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type=quantization, bnb_4bit_compute_dtype=dtype

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from cl_sweep.model.engine import Layout
 
+# A larger batch keeps a GPU busy without a graph.
+MAX_GRAPHED_TOKENS = 8192
+
 
 def pack(sequences: Sequence[tuple[int, ...]], instruction_lengths: Sequence[int] | None = None) -> Layout:
     tokens: list[int] = []
@@ -28,14 +31,31 @@ def pack(sequences: Sequence[tuple[int, ...]], instruction_lengths: Sequence[int
     return Layout(np.array(tokens), np.array(positions), slots)
 
 
+def own_token_counts(layout: Layout) -> list[int]:
+    """How many of each sequence's tokens no earlier one had. Slots are handed out in order, so those are its last."""
+    ends = np.maximum.accumulate([slots[-1] + 1 for slots in layout.slots])
+    return np.diff(ends, prepend=0).tolist()
+
+
+def bucket(size: int, step: int) -> int:
+    """Rounded up to a multiple of `step`, and a large size to one of eight for each doubling."""
+    step = max(step, 2 ** (size - 1).bit_length() // 16)
+    return -(-size // step) * step
+
+
+def padded_size(tokens: int, device: torch.device) -> int:
+    """On a GPU, batches come in few sizes, so that they share CUDA graphs."""
+    return bucket(tokens, 128) if device.type == "cuda" and tokens <= MAX_GRAPHED_TOKENS else tokens
+
+
 def pad_layout(layout: Layout, size: int) -> Layout:
-    """Adds tokens that belong to no sequence, so that compiled code meets few shapes."""
+    """Adds tokens that belong to no sequence."""
     padding = (0, size - len(layout.tokens))
     return Layout(np.pad(layout.tokens, padding), np.pad(layout.positions, padding), layout.slots)
 
 
-def padded_slots(slots: Sequence[np.ndarray], rows: int, width: int) -> np.ndarray:
-    padded = np.zeros((rows, width), dtype=np.int64)
+def padded_slots(slots: Sequence[np.ndarray], width: int) -> np.ndarray:
+    padded = np.zeros((len(slots), width), dtype=np.int64)
     for row, places in enumerate(slots):
         padded[row, : len(places)] = places
     return padded

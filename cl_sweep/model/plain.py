@@ -14,11 +14,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from cl_sweep.data.encoding import Example
 from cl_sweep.model.engine import AnswerStates, Chooser, Layout, answer_slots, greedy, teacher_forced
+from cl_sweep.model.packing import to_device
 from cl_sweep.model.routing import Router
 
 
 class PlainEngine:
     name = "plain"
+    is_compiled = False
     hidden_states = "hidden_states"
 
     def __init__(self, model: Any, eos: int, router: Router, recomputes: bool) -> None:
@@ -84,8 +86,9 @@ class PlainEngine:
         )
         return states, self.generate(batch) if generate else []
 
-    def release(self) -> None:
+    def release(self) -> bool:
         """transformers' cache lives for one call."""
+        return False
 
     def _forward(self, layout: Layout, **options: Any) -> Any:
         return self.model(**self._inputs(layout), use_cache=False, **options)
@@ -111,7 +114,7 @@ class PlainEngine:
         return values.flatten(0, 1).index_select(0, self._tensor(answer_slots(batch, layout)))
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, device=self.model.device)
+        return to_device(np.asarray(values), self.model.device)
 
 
 def _recomputed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Splitter:
-    def __init__(self, release: Callable[[], None]) -> None:
+    def __init__(self, release: Callable[[], bool]) -> None:
         self.release = release
         self.fitting: dict[str, int] = {}  # by kind of work: the padded tokens that fitted once memory had run out
 
@@ -36,14 +36,16 @@ class Splitter:
             try:
                 return [work(range(start, min(start + size, count))) for start in range(0, count, size)]
             except RuntimeError as error:
-                if size == 1 or not is_out_of_memory(error):
+                if not is_out_of_memory(error) or (not (had_graphs := self.release()) and size == 1):
                     raise
             # Outside the handler, whose traceback keeps the failed attempt's tensors alive.
-            size = (size + 1) // 2
-            self.fitting[kind] = size * longest
-            self.release()
             torch.cuda.empty_cache()
-            log.info("Out of memory: taking %d examples of this length at a time from now on", size)
+            if had_graphs:
+                log.info("Out of memory: going on without CUDA graphs")
+            else:
+                size = (size + 1) // 2
+                self.fitting[kind] = size * longest
+                log.info("Out of memory: taking %d examples of this length at a time from now on", size)
 
 
 def _tokens(example: Example, kind: str) -> int:

@@ -41,6 +41,8 @@ def encoder_for(config: Any, tokenizer: Any, max_input_tokens: int, max_new_toke
 def build_learner(settings: RunSettings, tokenizer: Any, model_folder: Path) -> Learner:
     torch.set_num_threads(settings.compute.threads or DEFAULT_THREADS)
     device = choose_device(settings.compute.device)
+    if device.index is not None:
+        torch.cuda.set_device(device)  # or whatever names no device would take memory on GPU 0
     lora = replace(settings.lora, targets=fit_targets(model_folder, settings.lora))
     precision = choose_precision(settings.model.precision, device)
     backbone = load_backbone(model_folder, precision, device, settings.model.quantization)
@@ -74,7 +76,7 @@ def load_runner(run: PlannedRun, budgets: dict[str, int] | None = None) -> tuple
 def use_frozen_cache(run: PlannedRun, learner: Learner) -> None:
     limit = round(run.settings.compute.frozen_cache_gb * 1e9)
     if limit and run.settings.lora.layers and isinstance(learner.engine, PackedEngine):
-        # Another device or library rounds differently, and so do the kernels that go with a compiler.
-        machine = what_rounds(describe_environment(learner)), learner.compute.compile
+        # Another device or library rounds differently.
+        machine = what_rounds(describe_environment(learner))
         maker = run.identity["model"], learner.engine.decoder.first_adapted, machine
         learner.engine.keep_frozen_blocks_on(Shelf(run.settings.study_dir / ".frozen_layers", digest(maker), limit))

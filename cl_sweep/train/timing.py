@@ -15,6 +15,7 @@ from cl_sweep.data.batches import scoring_batches
 from cl_sweep.data.encoding import EncodedTask, Encoder, Example
 from cl_sweep.errors import UserError
 from cl_sweep.model.device import deterministic_kernels
+from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
 from cl_sweep.model.learner import Learner
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.store.timings import FrozenCache, Line, Pace, Timing, timing_on
@@ -115,7 +116,9 @@ class Timer:
         return len(batch), max(0.0, seconds) / steps
 
     def _sample(self, call: Callable[[Batch], object], batch: Batch) -> Sample:
-        """The first call of a shape may plan or compile its kernels, so it does not count."""
+        """The first calls of a shape may plan its kernels or record its graph, so they do not count."""
+        for _ in range(CALLS_BEFORE_RECORDING if self.learner.device.type == "cuda" else 0):
+            call(batch)
         times = [_seconds(call, batch)]
         while len(times) <= REPEATS and sum(times[1:]) < SECONDS_FOR_REPEATS:
             times.append(_seconds(call, batch))

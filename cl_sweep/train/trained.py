@@ -21,8 +21,6 @@ from cl_sweep.train.build import encoder_for
 from cl_sweep.train.parts import build_parts
 from cl_sweep.train.router import install_router
 
-FLAGS = dict.fromkeys(("reuse_first_task", "compile", "cuda_graphs", "fused_optimizer"), False)
-
 
 class TrainedModel:
     def __init__(self, folder: RunFolder, task: str | None, device: str) -> None:
@@ -39,7 +37,7 @@ class TrainedModel:
         backbone = load_backbone(model_folder, provenance["precision"], choose_device(device), quantization)
         adapter = Adapter(backbone, lora, 0)
         compute = ComputeSettings(
-            device=device, path="auto", threads=None, micro_batch_size=None, score_tokens=None, **FLAGS
+            device=device, path="auto", threads=None, micro_batch_size=None, score_tokens=None, reuse_first_task=False
         )
         self._learner = Learner(adapter, tokenizer, TrainSettings(**identity["train"] | {"epochs": 1}), compute)
         limits = identity["data"]["max_input_tokens"], identity["eval"]["max_new_tokens"]

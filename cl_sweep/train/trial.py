@@ -3,30 +3,29 @@
 import resource
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import median
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from cl_sweep.config.run import RunSettings
+from cl_sweep.config.run import ComputeSettings, RunSettings
 from cl_sweep.console import duration
-from cl_sweep.data.batches import count_steps, nth_batch, scoring_batches
+from cl_sweep.data.batches import count_steps, scoring_batches
 from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.findings import Finding, tried
+from cl_sweep.model.decoder import why_not_packed
 from cl_sweep.model.device import choose_device, deterministic_kernels, driver_and_build, unused_gpu_warning
+from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.build import build_encoder, build_learner
-from cl_sweep.train.graph_trial import try_graphs
+from cl_sweep.train.rounding import Comparison
 from cl_sweep.train.timing import Timer
 
-# The largest relative error that rounding explains. A wrong mask or kernel gives one near 1.
-TOLERANCE = {"fp32": 1e-3, "bf16": 0.25}
-COMPARED_EXAMPLES = 4
-COMPARED_TOKENS = 4
-GRAPHED_STEPS = 16
+COMPARED_EXAMPLES = 8
 
 
 def try_device(settings: RunSettings) -> str | Finding:
@@ -70,20 +69,13 @@ class Trial:
         return f"{settings.model.path} in {learner.precision}, with {len(learner.weights):,} trainable weights"
 
     def _compare(self) -> str | Finding:
-        plain, batch = self.learner, self.tasks[0].train[:COMPARED_EXAMPLES]
-        expected = _results(plain, batch)  # first, as the fast path puts its own kernels into the model
-        self.learner = fast = Learner(plain.adapter, plain.tokenizer, plain.train, self.settings.compute)
-        fast.stop_token = plain.stop_token
-        if fast.why_plain:
-            return Finding("note", f"not used, so the runs are slower: {fast.why_plain}")
-        errors = {
-            name: ((value - expected[name]).norm() / expected[name].norm()).item()
-            for name, value in _results(fast, batch).items()
-        }
-        shown = "relative error in " + ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
-        if not all(error <= TOLERANCE[fast.precision] for error in errors.values()):
-            raise UserError(f"differs from transformers: {shown}.\nUse compute.path=plain, and please report this.")
-        return f"agrees with transformers: {shown}"
+        plain, compute = self.learner, self.settings.compute
+        if compute.path == "plain" or why_not_packed(plain.adapter.model.config):
+            self.learner = _with(plain, compute)
+            return Finding("note", f"not used, so the runs are slower: {self.learner.why_plain}")
+        comparison = Comparison(plain, self.tasks[0].train[:COMPARED_EXAMPLES])
+        self.learner = _with(plain, compute)  # only now, as the fast path puts its own kernels into the model
+        return comparison.check(self.learner)
 
     def _largest_batches(self) -> str | Finding:
         learner = self.learner
@@ -106,10 +98,14 @@ class Trial:
         typical, steps = timer.usual_step(self.timing), count_steps(len(task.train), train.batch_size, train.epochs)
         return f"a plain step takes {typical:.3g} s, so {steps} steps take {duration(typical * steps)}"
 
-    def _try_graphs(self) -> Finding:
-        rows, size = self.tasks[0].train, self.learner.train.batch_size
-        batches = [nth_batch(rows, size, index, "doctor") for index in range(GRAPHED_STEPS)]
-        return try_graphs(self.learner, batches, TOLERANCE[self.learner.precision])
+    def _try_graphs(self) -> str | Finding:
+        engine: Any = self.learner.engine
+        batch = self.tasks[0].train[: self.learner.train.batch_size]
+        for _ in range(CALLS_BEFORE_RECORDING + 1):
+            self.learner.gradient(batch, dropout_seed=0)
+        if not (engine.training_graphs.is_on and engine.training_graphs.speed_ups):
+            return Finding("note", "not used")
+        return f"the same numbers as without them, at {median(engine.training_graphs.speed_ups):.1f} times the speed"
 
     def _step(self, batch: Sequence[Example], optimizer: torch.optim.Optimizer) -> None:
         loss, length = self.learner.update(*self.learner.gradient(batch, dropout_seed=0), optimizer, lr=1e-6)
@@ -117,16 +113,7 @@ class Trial:
             raise UserError("The loss or its gradient is not finite. Try model.precision=fp32.")
 
 
-def _results(learner: Learner, batch: Sequence[Example]) -> dict[str, Tensor]:
-    """Decoding is made to repeat each prompt's last token, so that a near tie cannot send the two paths apart."""
-    loss, gradient = learner.gradient(batch, dropout_seed=None)
-    logits: list[Tensor] = []
-    repeated = [next(t for t in reversed(item.prompt) if t != learner.stop_token) for item in batch]
-
-    def choose(step_logits: Tensor, rows: Sequence[int]) -> Tensor:
-        logits.append(step_logits.float() - step_logits.float().mean(-1, keepdim=True))
-        return torch.tensor([repeated[row] for row in rows], device=learner.device)
-
-    with torch.no_grad():
-        learner.engine.generate([replace(item, max_new_tokens=COMPARED_TOKENS) for item in batch], choose)
-    return {"the loss": loss, "the gradient": gradient, "decoding": torch.cat(logits)}
+def _with(plain: Learner, compute: ComputeSettings) -> Learner:
+    learner = Learner(plain.adapter, plain.tokenizer, plain.train, compute)
+    learner.stop_token = plain.stop_token
+    return learner

@@ -1,0 +1,179 @@
+"""What only a GPU does. These tests run on the machine's own, or else on a simulated one."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import LEARNS, options_in
+from interruptions import run_in_pieces
+from models import learner_for, save_model
+from test_engines import one_instruction
+from test_learner import ALL_LAYERS, assert_same, gradient, mixed_batch
+
+import cl_sweep
+from cl_sweep.cli import main
+from cl_sweep.model.gpu_attention import PaddedAttention, VarlenAttention
+from cl_sweep.model.graphs import Graphs
+from cl_sweep.model.pointwise import swiglu, turn
+from cl_sweep.model.shelf import Shelf
+from cl_sweep.train.rounding import Comparison
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+ON_GPU = ("compute.device=cuda", "compute.deterministic=true")
+SHORT = (*ON_GPU, "stream.orders=[[mood,place]]", "train.limit=8", "memory.fraction=0.3", "eval.limit=2")
+PROMPT = ["How is the mood?\nThe happy owl.\nAnswer:"]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    names = ("qwen3", "llama", "sliding", "t5", "gpt2")
+    return {name: save_model(name, tmp_path_factory.mktemp(name)) for name in names}
+
+
+@pytest.fixture
+def graphs_at_once(monkeypatch):
+    """By this clock, what is timed later takes less, whatever else the machine does."""
+    ticks = itertools.count()
+    monkeypatch.setattr("cl_sweep.model.graphs.perf_counter", lambda: next(ticks) ** 0.5)
+    monkeypatch.setattr("cl_sweep.model.graphs.CALLS_BEFORE_RECORDING", 0)
+
+
+def assert_ran_on_the_gpu(run):
+    provenance = run.result["provenance"]
+    assert (provenance["device"], provenance["precision"]) == (torch.cuda.get_device_name(), "bf16")
+    model = cl_sweep.load_model(run.path, task="mood")
+    assert model._learner.device.type == "cuda" and len(model.generate(PROMPT, max_new_tokens=2)) == 1
+
+
+@pytest.mark.parametrize("method", sorted(options_in("method")))
+def test_each_method_and_schedule_resumes_exactly_and_its_model_loads(study, monkeypatch, method):
+    assert options_in("schedule") <= options_in("method")
+    settings = (*SHORT, f"method={method}", "compute.reuse_first_task=false", "data.holdout=8")
+    whole = study.run(*settings, "study=whole")
+    assert run_in_pieces(study, monkeypatch, settings, pieces=3).essence() == whole.essence()
+    assert_ran_on_the_gpu(whole)
+
+
+@pytest.mark.parametrize("architecture", ["t5", "gpt2"])
+def test_the_plain_path_resumes_exactly_and_its_model_loads(study, monkeypatch, folders, architecture):
+    settings = (*SHORT, "method=olora", "schedule=gate", f"model.path={folders[architecture]}", "eval.max_new_tokens=8")
+    whole = study.run(*settings, "study=whole")
+    assert run_in_pieces(study, monkeypatch, settings, pieces=4).essence() == whole.essence()
+    assert_ran_on_the_gpu(whole)
+
+
+def test_a_shared_first_task_and_the_frozen_layers_cache_change_nothing(study):
+    settings = (*SHORT, "lora.layers=1")
+    study.run(*settings, "method=none")
+    warm = study.run(*settings, "method=gate")
+    assert warm.reused and warm.essence() == study.run(*settings, "method=gate", "study=cold").essence()
+
+
+def test_a_run_learns_and_its_graphs_change_no_bit(study, graphs_at_once, capsys):
+    settings = (*ON_GPU, *LEARNS, "method=gate", "stream.orders=[[mood,place]]")
+    run = study.run(*settings)
+    assert "without CUDA graphs" not in capsys.readouterr().out
+    assert run.result["scores"][0][0] > 0 and run.result["replay_passes"] > 0
+    assert study.run(*settings, "study=plain", "compute.cuda_graphs=false").essence() == run.essence()
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "llama", "sliding"])
+@pytest.mark.parametrize(("precision", "attention"), [("bf16", VarlenAttention), ("fp32", PaddedAttention)])
+def test_the_fast_path_is_as_exact_as_transformers(folders, architecture, precision, attention):
+    options = (folders[architecture], "compute.device=cuda", f"model.precision={precision}", ALL_LAYERS)
+    fast = learner_for(*options)
+    assert fast.engine.attention is attention and fast.engine.is_compiled
+    assert Comparison(learner_for(*options, "compute.path=plain"), mixed_batch()).check(fast).startswith("agrees")
+
+
+@pytest.mark.parametrize(
+    "setting", ["model.precision=bf16", "model.precision=fp32", "compute.gradient_checkpointing=true"]
+)
+def test_a_graph_serves_later_batches_weights_and_masks(folders, graphs_at_once, setting):
+    options = (folders["qwen3"], "compute.device=cuda", "lora.dropout=0.3", setting)
+    plain, graphed = learner_for(*options, "compute.cuda_graphs=false"), learner_for(*options)
+    # The long batch moves the masks and the keys, which the earlier graphs read.
+    batches = [one_instruction(6, seed) for seed in (0, 1, 2)] + [mixed_batch(), one_instruction(6, 0)]
+    for seed, batch in enumerate(batches):
+        assert_same(gradient(graphed, batch, seed), gradient(plain, batch, seed), 1e-4)
+        assert graphed.generate(batch) == plain.generate(batch)
+        for learner in (plain, graphed):
+            learner.set_weights(learner.weights.detach() * 1.2)
+    assert 1 < len(graphed.engine.training_graphs.recorded) < len(batches) and graphed.engine.inference_graphs.recorded
+
+
+def test_a_pass_inside_a_loss_leaves_the_graph_that_waits_for_its_gradient_alone(folders, graphs_at_once):
+    def distilled(learner):
+        def loss(logits, item):
+            return (logits - learner.logits([replace(item, prompt=item.prompt[:-1])])[0]).square().mean(-1)
+
+        return [learner.gradient(one_instruction(3), seed, loss) for seed in range(2)]
+
+    options = (folders["qwen3"], "compute.device=cuda")
+    plain = distilled(learner_for(*options, "compute.cuda_graphs=false"))
+    torch.testing.assert_close(distilled(learner_for(*options)), plain)
+
+
+@pytest.mark.parametrize("fault", ["waits", "counts its calls"])
+def test_a_graph_that_fails_or_differs_is_given_up(graphs_at_once, caplog, fault):
+    calls = itertools.count()
+    function = (lambda x: x * x.sum().item()) if fault == "waits" else (lambda x: x * (3 + (next(calls) == 1)))
+    graphs, ones = Graphs(is_on=True), torch.ones(3, device="cuda")
+    assert graphs(function, [ones], None).tolist() == [3] * 3
+    assert not (graphs.is_on or graphs.recorded) and "without CUDA graphs" in caplog.text
+    assert torch.rand(2, device="cuda", generator=torch.Generator("cuda")).isfinite().all()  # the GPU still works
+
+
+def test_graphs_are_for_shapes_that_come_back_and_only_if_they_are_faster(monkeypatch):
+    graphs, ticks = Graphs(is_on=True), itertools.count()
+    monkeypatch.setattr("cl_sweep.model.graphs.MAX_GRAPHS", 2)
+    for size, calls, power in [(1, 5, 0.5), (2, 5, 0.5), (3, 4, 0.5), (4, 9, 2), (1, 1, 0.5), (5, 5, 0.5)]:
+        monkeypatch.setattr("cl_sweep.model.graphs.perf_counter", lambda power=power: next(ticks) ** power)
+        for value in range(calls):
+            assert graphs(torch.neg, [torch.full((size,), value, device="cuda")], None).tolist() == [-value] * size
+    assert [shape for _, shape in graphs.recorded] == [(1,), (5,)] and len(graphs.speed_ups) == 4
+
+
+def test_graphs_give_way_before_a_batch_is_split(folders, graphs_at_once, monkeypatch):
+    learner, batch = learner_for(folders["qwen3"], "compute.device=cuda"), one_instruction()
+    expected, logits = gradient(learner, batch), learner.engine.logits
+
+    def small_memory(features):
+        if learner.engine.training_graphs.recorded:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return logits(features)
+
+    monkeypatch.setattr(learner.engine, "logits", small_memory)
+    assert_same(gradient(learner, batch), expected)
+    assert not (learner.splitter.fitting or learner.engine.training_graphs.is_on)
+
+
+@pytest.mark.parametrize("fault", ["missing", "wrong", "wrong backwards"])
+def test_compiled_kernels_that_fail_or_differ_are_given_up(folders, monkeypatch, caplog, fault):
+    def compiled():
+        if fault == "missing":
+            raise RuntimeError("Failed to find C compiler.")
+        return turn, lambda x: swiglu(x) * 1.02 if fault == "wrong" else swiglu(x + 0.02 * (x - x.detach()))
+
+    monkeypatch.setattr("cl_sweep.model.fusion._compiled", compiled)
+    options = (folders["qwen3"], "compute.device=cuda")
+    learner, plain = learner_for(*options), learner_for(*options, "compute.compile=false")
+    assert not learner.engine.is_compiled and caplog.text.count("without compiled kernels") == 1
+    assert_same(gradient(learner, one_instruction()), gradient(plain, one_instruction()))
+
+
+def test_frozen_layers_decode_as_the_whole_model_does_and_keep_no_keys(folders, tmp_path):
+    options = (folders["qwen3"], "compute.device=cuda", "model.precision=fp32", "lora.layers=1")
+    cached, whole, batch = learner_for(*options), learner_for(*options), mixed_batch()
+    cached.engine.keep_frozen_blocks_on(Shelf(tmp_path, "model", 10**9))
+    assert_same(gradient(cached, batch), gradient(whole, batch))
+    size = sum(path.stat().st_size for path in tmp_path.iterdir())
+    assert cached.generate(batch) == whole.generate(batch)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) == size > 0
+
+
+def test_doctor_passes(study, capsys, graphs_at_once):
+    assert main(["doctor", *study.arguments(*ON_GPU)]) == 0
+    assert "the same numbers as without them" in capsys.readouterr().out

@@ -1,0 +1,110 @@
+"""The simulated GPU finds what a real one would, and what it counts stays within its budgets."""
+
+import sys
+
+import pytest
+import torch
+from helpers import runner_for
+from models import learner_for, save_model
+from test_learner import gradient, mixed_batch
+from torch.overrides import TorchFunctionMode
+
+from benchmarks.gpu_check import run_stages
+from benchmarks.operations import counting
+from benchmarks.simulated import simulated_gpu
+from cl_sweep.model.shelf import Shelf
+
+
+@pytest.fixture
+def simulated():
+    with simulated_gpu() as device:
+        yield device
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda there, here: there + here,
+        lambda there, here: torch.stack([there[0], here[0]]),
+        lambda there, here: there.equal(here),
+        lambda there, here: there.index_select(0, here.long()),
+        lambda there, here: here[there.long()],
+        lambda there, here: there.numpy(),
+        lambda there, here: there.normal_(generator=torch.Generator()),
+        lambda there, here: here.normal_(generator=torch.Generator("cuda")),
+    ],
+)
+def test_it_refuses_what_cuda_refuses(simulated, fault):
+    there, here = torch.ones(3, device="cuda"), torch.ones(3)
+    assert (there * here[0])[:2].is_cuda and here.to(there).is_cuda and there.cpu().is_cpu and here.is_cpu
+    with pytest.raises((RuntimeError, TypeError), match=r"same device|to numpy|for generator"):
+        fault(there, here)
+
+
+@pytest.mark.parametrize("careless", ["to_device", "set_frozen"])
+def test_a_move_to_the_device_that_is_taken_out_is_found(simulated, study, careless):
+    runner = runner_for(study, "method=inclora", "compute.device=cuda")
+    adapter, batch = runner.learner.adapter, runner.stage.batch(1)
+    adapter.grow(seed=0)
+    checkpointed = [tensor.cpu() for tensor in adapter.frozen]
+
+    def resume_and_step():
+        adapter.set_frozen(checkpointed)
+        return gradient(runner.learner, batch)[0]
+
+    assert resume_and_step() > 0
+
+    class WithoutThatMove(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            is_taken_out = function is torch.Tensor.to and sys._getframe(1).f_code.co_name == careless
+            return arguments[0] if is_taken_out else function(*arguments, **options or {})
+
+    with WithoutThatMove(), pytest.raises(RuntimeError, match="same device"):
+        resume_and_step()
+
+
+def test_a_step_a_probe_and_a_token_stay_within_their_budgets():
+    with counting(layers=4) as counter:
+        step, plain_step = counter.step("none", graphs=True), counter.step("none", graphs=False)
+        token, probe = counter.token(graphs=False), counter.probe("kl", graphs=False)
+    assert step.waits == plain_step.waits == token.waits == 1 and probe.waits == 2
+    assert step.launches <= 100 < plain_step.launches <= 100 + 4 * 70 and 4 * 10 < token.launches <= 30 + 4 * 24
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "sliding"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_attention_never_falls_to_the_unfused_kernel(tmp_path, architecture, precision):
+    folder = save_model(architecture, tmp_path)
+    with simulated_gpu() as device:
+        learner = learner_for(folder, "compute.device=cuda", f"model.precision={precision}")
+        gradient(learner, mixed_batch())
+        learner.generate(mixed_batch())
+        assert not device.launches["unfused attention"]
+        query, key = (torch.ones(1, heads, 3, 8, device="cuda") for heads in (4, 2))
+        torch.nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+        assert device.launches["unfused attention"] == 1
+
+
+def test_the_frozen_layers_keys_never_reach_the_host(tmp_path):
+    folder, batch = save_model("qwen3", tmp_path / "model"), mixed_batch()
+    with simulated_gpu() as device:
+        learner = learner_for(folder, "compute.device=cuda", "lora.layers=1")
+        learner.engine.keep_frozen_blocks_on(Shelf(tmp_path / "cache", "model", 10**9))
+        learner.generate(batch)
+    assert device.bytes_to_host < sum(item.length for item in batch) * 32 * 2  # the hidden states, once
+
+
+def test_a_run_on_another_gpu_makes_it_the_current_one(simulated, study, monkeypatch):
+    chosen = []
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.set_device", chosen.append)
+    runner_for(study, "compute.device=cuda:1")
+    assert chosen == [torch.device("cuda:1")]
+
+
+def test_a_part_of_the_gpu_check_that_fails_or_hangs_stops_no_other(tmp_path):
+    hangs = (["timeit", "-n1", "import time; time.sleep(60)"], 0.1)
+    plan = [{"first": (["no_such_module"], 60), "second": hangs}, {"third": (["calendar", "2026", "1"], 60)}]
+    assert not run_stages(plan, {}, tmp_path / "report.txt")
+    report = (tmp_path / "report.txt").read_text()
+    assert all(words in report for words in ("first: FAILED", "No module", "second: OUT OF TIME", "third: ok", "Mo Tu"))
