@@ -111,9 +111,10 @@ def _race(
             name: Timing(worker.submit(_load, name, run, batch_size, weights).result())
             for name, worker in workers.items()
         }
-        few = samples[0].grouped[-2:]
+        # The longest examples, so that no turn pays for memory that a real run takes once.
+        longest = sorted((item for sample in samples for item in sample.grouped), key=lambda item: -item.length)[:8]
         for worker in workers.values():
-            worker.submit(_turn, phase, Sample("warm-up", few, few)).result()
+            worker.submit(_turn, phase, Sample("warm-up", longest, longest)).result()
         for sample in samples * warm_ups(run) if phase == "train" else ():
             workers[OURS].submit(_turn, phase, sample).result()
         for turn, sample in enumerate(samples):

@@ -10,6 +10,7 @@ from interruptions import run_in_pieces
 from models import learner_for, save_model
 from test_engines import one_instruction
 from test_learner import ALL_LAYERS, assert_same, gradient, mixed_batch
+from torch.nn.attention.varlen import varlen_attn
 
 import cl_sweep
 from cl_sweep.cli import main
@@ -155,13 +156,22 @@ def test_compiled_kernels_that_fail_or_differ_are_given_up(folders, monkeypatch,
     def compiled():
         if fault == "missing":
             raise RuntimeError("Failed to find C compiler.")
-        return turn, lambda x: swiglu(x) * 1.02 if fault == "wrong" else swiglu(x + 0.02 * (x - x.detach()))
+        return turn, lambda x: swiglu(x) * 1.03 if fault == "wrong" else swiglu(x + 0.03 * (x - x.detach()))
 
-    monkeypatch.setattr("cl_sweep.model.fusion._compiled", compiled)
+    monkeypatch.setattr("cl_sweep.model.gpu_kernels._compiled", compiled)
     options = (folders["qwen3"], "compute.device=cuda")
     learner, plain = learner_for(*options), learner_for(*options, "compute.compile=false")
     assert not learner.engine.is_compiled and caplog.text.count("without compiled kernels") == 1
     assert_same(gradient(learner, one_instruction()), gradient(plain, one_instruction()))
+
+
+def test_attention_that_sees_ahead_is_given_up(folders, monkeypatch, caplog):
+    def both_ways(*inputs, **options):
+        return varlen_attn(*inputs, **options | {"window_size": (-1, -1)})
+
+    monkeypatch.setattr("cl_sweep.model.gpu_attention.varlen_attn", both_ways)
+    assert learner_for(folders["qwen3"], "compute.device=cuda").engine.attention is PaddedAttention
+    assert "without variable-length attention" in caplog.text
 
 
 def test_frozen_layers_decode_as_the_whole_model_does_and_keep_no_keys(folders, tmp_path):

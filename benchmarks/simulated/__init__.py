@@ -54,12 +54,11 @@ def simulated_gpu() -> Iterator[Device]:
         "torch.cuda.synchronize": lambda _=None: device.wait("synchronize"),
         "torch.cuda.CUDAGraph": partial(Graph, device),
         "torch.Generator": Generator,
-        "cl_sweep.model.fusion._compiled": lambda: (turn, swiglu),  # Triton needs a real GPU
+        "cl_sweep.model.gpu_kernels._compiled": lambda: (turn, swiglu),  # Triton needs a real GPU
         "torch.autograd._engine_run_backward": backward,
         "torch._C._group_tensors_by_device_and_dtype": grouped,
         "torch.utils.checkpoint._allowed_determinism_checks_to_fns": {"default": torch.Tensor.size},
         "transformers.modeling_utils.caching_allocator_warmup": partial(_constant, None),
-        "cl_sweep.model.packed.has_flash_attention": lambda _, dtype, size: dtype == torch.bfloat16 and not size % 8,
         # Here only launches take time, so that no test depends on the machine's load.
         "cl_sweep.model.graphs.perf_counter": lambda: device.launches.total(),
     }

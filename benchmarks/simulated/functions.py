@@ -89,24 +89,27 @@ class Functions(TorchFunctionMode):
         if name == "rms_norm":
             x, *rest = arguments
             return _Fused.apply(self.device, name, lambda x: function(x, *rest, **options), x.contiguous())
-        query_bounds, key_bounds, max_queries, max_keys, _, _, (window, _) = arguments[3:10]
+        query_bounds, key_bounds, max_queries, max_keys, _, _, window = arguments[3:10]
         if not (is_there(query_bounds) and query_bounds.dtype == torch.int32 and arguments[0].dtype == torch.bfloat16):
             raise RuntimeError("FlashAttention needs bf16, and bounds of int32 on the GPU")
+        if arguments[0].shape[-1] % 8:
+            raise RuntimeError("head_size must be a multiple of 8")
         attend = partial(_varlen, query_bounds, key_bounds, max_queries, max_keys, window)
         return _Fused.apply(self.device, "attention", attend, *arguments[:3]), None, None
 
 
 def _varlen(
-    query_bounds: Tensor, key_bounds: Tensor, max_queries: int, max_keys: int, window: int, *inputs: Tensor
+    query_bounds: Tensor, key_bounds: Tensor, max_queries: int, max_keys: int, window: list[int], *inputs: Tensor
 ) -> Tensor:
     """What FlashAttention computes, one sequence at a time."""
     (query, key, value), outputs = (part.float().transpose(0, 1) for part in inputs), []
+    behind, ahead = (size if size >= 0 else max_keys for size in window)
     assert (query_bounds[-1], key_bounds[-1]) == (len(inputs[0]), len(inputs[1])), "the rest would stay unwritten"
     for (start, end), (first, last) in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
         assert end - start <= max_queries and last - first <= max_keys, "the rest would stay unwritten"
         if end > start:
             ages = torch.arange(last - (end - start), last)[:, None] - torch.arange(first, last)
-            seen = (ages >= 0) & (ages <= (window if window >= 0 else last))
+            seen = (ages <= behind) & (ages >= -ahead)
             q, k, v = query[None, :, start:end], key[None, :, first:last], value[None, :, first:last]
             outputs.append(scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)[0])
     return torch.cat(outputs, dim=1).transpose(0, 1).contiguous().to(inputs[0].dtype)

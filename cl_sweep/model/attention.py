@@ -41,13 +41,16 @@ class PiecewiseAttention:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key_heads, group = key.shape[1], query.shape[1] // key.shape[1]
         if not self.grouped_masks:
-            self.grouped_masks = [mask.repeat_interleave(group, dim=0) for mask in self.masks]
+            # A CPU's attention is quicker in bf16 only on AMX's tiles, and even there not backwards.
+            has_tiles = torch.cpu.get_capabilities().get("amx_bf16") and not torch.is_grad_enabled()
+            dtype = query.dtype if has_tiles else torch.float32
+            self.grouped_masks = [mask.repeat_interleave(group, dim=0).to(dtype) for mask in self.masks]
+        dtype = self.grouped_masks[0].dtype
         # The query heads that share a key head become one longer sequence, which the kernel takes in larger blocks.
-        # In fp32 whatever the model's precision: a CPU's bf16 attention is several times slower, above all backwards.
-        grouped = query.unflatten(1, (key_heads, group)).transpose(0, 1).flatten(1, 2).float()
+        grouped = query.unflatten(1, (key_heads, group)).transpose(0, 1).flatten(1, 2).to(dtype)
         queries = grouped[None].split([len(mask) for mask in self.grouped_masks], dim=2)
         keys, values = (
-            part.float().index_select(0, self.gather)[None].split([mask.shape[1] for mask in self.masks], dim=1)
+            part.to(dtype).index_select(0, self.gather)[None].split([mask.shape[1] for mask in self.masks], dim=1)
             for part in (key, value)
         )
         outputs = [

@@ -22,12 +22,6 @@ from cl_sweep.model.packing import bucket, own_token_counts, padded_slots, to_de
 GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    sample = torch.empty(1, 1, 8, head_size, device=device, dtype=dtype, requires_grad=True)
-    parameters = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False)
-    return head_size % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
-
-
 @dataclass(frozen=True)
 class VarlenAttention:
     """FlashAttention on sequences of any lengths. The queries stay packed, and each sequence's keys are gathered.

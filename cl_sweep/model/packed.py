@@ -17,8 +17,7 @@ from cl_sweep.model.cache import DecodingCache
 from cl_sweep.model.decoder import Attention, Decoder, sliding_window
 from cl_sweep.model.engine import AnswerStates, Chooser, Layout, answer_slots, greedy, teacher_forced
 from cl_sweep.model.frozen import FrozenBlocks
-from cl_sweep.model.fusion import fuse
-from cl_sweep.model.gpu_attention import PaddedAttention, VarlenAttention, has_flash_attention
+from cl_sweep.model.gpu_kernels import choose_attention, compile_blocks
 from cl_sweep.model.graphs import Graphs
 from cl_sweep.model.kernels import Kernels
 from cl_sweep.model.packing import MAX_GRAPHED_TOKENS, pack, pad_layout, padded_size, to_device
@@ -45,14 +44,11 @@ class PackedEngine:
         kernels.install(model)
         self.stacks = Stacks(adapter, [block.projections for block in self.decoder.blocks], kernels.dtype)
         self.cache = DecodingCache(model, self.decoder, self.window)
-        self.attention: Any = PiecewiseAttention
         self.is_gpu = self.device.type == "cuda"
-        if self.is_gpu:
-            has_flash = has_flash_attention(self.device, model.dtype, self.decoder.blocks[0].head_size)
-            self.attention = VarlenAttention if has_flash else PaddedAttention
-        else:
+        self.attention = choose_attention(self.decoder.blocks[0], self.window) if self.is_gpu else PiecewiseAttention
+        self.is_compiled = self.is_gpu and compute.compile and compile_blocks(self.decoder.blocks)
+        if not self.is_gpu:
             reuse_freed_memory()
-        self.is_compiled = self.is_gpu and compute.compile and fuse(self.decoder.blocks)
         self.frozen: FrozenBlocks | None = None
         # Apart, since a method's loss may make a pass of its own between a forward and a backward pass.
         self.training_graphs, self.inference_graphs = Graphs(compute.cuda_graphs), Graphs(compute.cuda_graphs)

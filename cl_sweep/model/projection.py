@@ -21,10 +21,12 @@ class Update(NamedTuple):
         x = x.to(self.A.dtype)
         if self.keep is None:
             ranks = x @ self.A.flatten(0, 1).t()
+        elif x.is_cpu:
+            # A CPU multiplies by booleans one at a time, and the batched product's backward pass reads across rows.
+            kept = self.keep.view(torch.uint8).to(x.dtype)
+            ranks = torch.cat([(x * mask) @ down.t() for mask, down in zip(kept, self.A, strict=True)], dim=1)
         else:
-            # A CPU multiplies by booleans one at a time.
-            kept = self.keep.view(torch.uint8).to(x.dtype).mul_(x) if x.is_cpu else x * self.keep
-            ranks = torch.bmm(self.A, kept.transpose(1, 2)).flatten(0, 1).t()
+            ranks = torch.bmm(self.A, (x * self.keep).transpose(1, 2)).flatten(0, 1).t()
         return output.addmm_(ranks, self.B.t()) if output.dtype == x.dtype else output.add_(ranks @ self.B.t())
 
 
