@@ -17,7 +17,9 @@ from test_learner import ALL_LAYERS, assert_same, gradient, mixed_batch, referen
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from cl_sweep.model.decoder import Block
+from cl_sweep.model.drafts import looping_on
 from cl_sweep.model.loading import load_tokenizer
+from cl_sweep.model.sampling import Sampling
 from cl_sweep.model.shelf import Shelf
 from cl_sweep.model.tiny import tiny_folder
 
@@ -71,6 +73,26 @@ def test_a_gold_answer_that_the_model_gives_is_not_decoded(folders, monkeypatch)
     calls.clear()
     right = [replace(item, answer=(*output, EOS)) for item, output in zip(batch, expected, strict=True)]
     assert learner.generate_tokens(right) == expected and calls == [0, 1]
+
+
+@pytest.mark.parametrize("repeated", [1, 5])
+def test_an_output_in_a_loop_is_read_and_not_decoded(folders, monkeypatch, device, repeated):
+    """With one repeated token, outputs are also taken for loops that are none."""
+    monkeypatch.setattr("cl_sweep.model.drafts.REPEATED_TOKENS", repeated)
+    learner = learner_for(folders["qwen3"], f"compute.device={device}", "model.precision=fp32")
+    learner.engine.model.lm_head.weight[1:] = 0  # with two tokens to choose from, a random model soon repeats itself
+    batch = [replace(item, max_new_tokens=30 + at) for at, item in enumerate(one_instruction(4))]
+    expected = learner.generate_tokens(batch, Sampling(1e-9, 1, range(4)))
+    passes, probe = [], learner.engine.probe
+    monkeypatch.setattr(learner.engine, "probe", lambda *it, **how: passes.append(it[0]) or probe(*it, **how))
+    assert learner.generate_tokens(batch) == expected and len(passes) == 2
+
+
+def test_a_loop_is_continued_to_the_limit_where_that_is_quicker():
+    short, long = example(max_new_tokens=14), example(prompt=range(200), max_new_tokens=14)
+    assert looping_on([short], [[9, 1, 2, 1, 2, 1, 2, 1]])[0].answer == (9, *[1, 2] * 6, 1)
+    assert looping_on([short], [[9, 1, 2, 1, 2, 1, 2]]) is looping_on([long], [[1] * 8]) is None
+    assert looping_on([short, short], [[1] * 8, [*range(8)]]) is looping_on([short], [[1]]) is None
 
 
 def test_frozen_ranks_and_uneven_targets_equal_peft(folders):

@@ -15,6 +15,7 @@ from cl_sweep.model.allocator import reuse_freed_memory
 from cl_sweep.model.attention import PiecewiseAttention
 from cl_sweep.model.cache import DecodingCache
 from cl_sweep.model.decoder import Attention, Decoder, sliding_window
+from cl_sweep.model.drafts import SHORT_ANSWER_TOKENS, followed, looping_on
 from cl_sweep.model.engine import AnswerStates, Chooser, Layout, answer_slots, greedy, teacher_forced
 from cl_sweep.model.frozen import FrozenBlocks
 from cl_sweep.model.gpu_kernels import choose_attention, compile_blocks
@@ -26,8 +27,6 @@ from cl_sweep.model.stacks import Stacks, Updates
 
 # Training frees a larger decoding cache. On a GPU that of the probes stays, since their graphs read it.
 KEPT_CACHE_BYTES = {"cpu": 0, "cuda": 2**30}
-# A gold answer up to this long is cheaper to try than to decode.
-SHORT_ANSWER_TOKENS = 16
 
 
 class PackedEngine:
@@ -79,9 +78,11 @@ class PackedEngine:
         self.router.begin(batch)
         logits = self.logits(self._hidden(batch, layout, pairs, will_decode=True))
         outputs = [[token] for token in choose(logits, range(len(batch))).tolist()]
-        return self._finish(batch, layout, pairs, outputs, choose)
+        return self._finish(batch, layout, pairs, outputs, choose, tries_loops=choose is greedy)
 
-    def probe(self, batch: Sequence[Example], generate: bool) -> tuple[AnswerStates, list[list[int]]]:
+    def probe(
+        self, batch: Sequence[Example], generate: bool, tries_loops: bool = True
+    ) -> tuple[AnswerStates, list[list[int]]]:
         layout, pairs = self.layout(batch), self._pairs()
         self.router.begin(batch)
         hidden = self._hidden(batch, layout, pairs, will_decode=generate)
@@ -90,12 +91,8 @@ class PackedEngine:
             return states, []
         # While argmax agrees with the gold answer, this pass has already done the decoding.
         predictions = self.logits(hidden).argmax(-1).cpu().split([len(example.answer) for example in batch])
-        outputs = []
-        for example, prediction in zip(batch, predictions, strict=True):
-            tokens = prediction.tolist()
-            agreed = next((at for at, gold in enumerate(example.answer) if tokens[at] != gold), len(tokens))
-            outputs.append(tokens[: min(agreed + 1, example.max_new_tokens)])
-        return states, self._finish(batch, layout, pairs, outputs, greedy)
+        outputs = [followed(example, tokens.tolist()) for example, tokens in zip(batch, predictions, strict=True)]
+        return states, self._finish(batch, layout, pairs, outputs, greedy, tries_loops)
 
     def release(self) -> bool:
         self.cache.release()
@@ -162,7 +159,13 @@ class PackedEngine:
         return self.cache.start_batch(layout.slots, width, shared)
 
     def _finish(
-        self, batch: Sequence[Example], layout: Layout, pairs: list[Tensor], outputs: list[list[int]], choose: Chooser
+        self,
+        batch: Sequence[Example],
+        layout: Layout,
+        pairs: list[Tensor],
+        outputs: list[list[int]],
+        choose: Chooser,
+        tries_loops: bool,
     ) -> list[list[int]]:
         """Extends each output, whose last token is not in the cache yet, until it stops or reaches its limit."""
 
@@ -174,9 +177,14 @@ class PackedEngine:
             for row, keys in zip(live, self.frozen.keys(batch, layout, live), strict=True):
                 self.cache.fill_row(row, keys)
         updates = self.stacks.updates(pairs, None)
-        while any(alive := list(map(goes_on, held))):
+        tries_loops &= not self.frozen  # whose cache would fill up with guesses
+        while live := list(filter(goes_on, held)):
+            if tries_loops and (drafts := looping_on([batch[row] for row in live], [outputs[row] for row in live])):
+                for row, output in zip(live, self.probe(drafts, generate=True, tries_loops=False)[1], strict=True):
+                    outputs[row] = output
+                break
             if not self._has_fixed_shapes:
-                held = [held[old] for old in self.cache.keep(alive)]
+                held = [held[old] for old in self.cache.keep(list(map(goes_on, held)))]
             self.router.choose(np.array(held))
             positions = [len(batch[row].prompt) + len(outputs[row]) - 1 for row in held]
             news = self._tensor(np.array([[outputs[row][-1] for row in held], positions]))
@@ -187,7 +195,7 @@ class PackedEngine:
             for row, token in zip(held, choose(logits, held).tolist(), strict=True):
                 if goes_on(row):
                     outputs[row].append(token)
-        return [output[:-1] if output[-1] == self.eos else output for output in outputs]
+        return [output[:-1] if output[-1:] == [self.eos] else output for output in outputs]
 
     def _fixed_step(self, news: Tensor, *pairs: Tensor) -> Tensor:
         return self._next_logits(news, self.cache.store.shape[3], self.stacks.updates(pairs, None))
