@@ -15,12 +15,13 @@ from benchmarks.methods import measure_methods
 from benchmarks.options import compare_options
 from benchmarks.qwen3 import save_random_qwen3
 from benchmarks.sample import plan
+from benchmarks.shares import measure_profile
 from benchmarks.streams import STREAMS, measure_run, measure_streams
 from cl_sweep.errors import UserError
 from cl_sweep.model.device import choose_device
 from cl_sweep.provenance import library_versions
 
-PARTS = ("compare", "streams", "frozen", "growth", "methods", "options", "run")
+PARTS = ("compare", "streams", "frozen", "growth", "methods", "profile", "options", "run")
 USUAL_PARTS = PARTS[:4]
 
 
@@ -64,6 +65,8 @@ def main() -> None:
             measure_growth()
         if "methods" in parts:
             measure_methods(overrides, steps=48 if options.gpu else 16)
+        if "profile" in parts:
+            measure_profile(plan(*overrides))
         if "options" in parts:
             compare_options(overrides, steps=24 if options.gpu else 2, scored=160 if options.gpu else 16)
         if "run" in parts:

@@ -42,6 +42,7 @@ def test_a_sound_machine_passes_and_nothing_is_left_behind(study, capsys, settin
     [
         (PackedEngine, "answer_logits", lambda logits: logits.flip(0)),
         (PackedEngine, "answer_logits", lambda logits: logits * math.nan),
+        (PackedEngine, "answer_logits", lambda logits: logits + 0.03 * (logits - logits.detach())),  # the gradient only
         (DecodingCache, "attention", lambda attend: lambda *inputs: attend(*inputs).flip(1)),
     ],
 )

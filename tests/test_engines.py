@@ -19,7 +19,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from cl_sweep.model.decoder import Block
 from cl_sweep.model.drafts import looping_on
 from cl_sweep.model.loading import load_tokenizer
-from cl_sweep.model.sampling import Sampling
 from cl_sweep.model.shelf import Shelf
 from cl_sweep.model.tiny import tiny_folder
 
@@ -82,7 +81,8 @@ def test_an_output_in_a_loop_is_read_and_not_decoded(folders, monkeypatch, devic
     learner = learner_for(folders["qwen3"], f"compute.device={device}", "model.precision=fp32")
     learner.engine.model.lm_head.weight[1:] = 0  # with two tokens to choose from, a random model soon repeats itself
     batch = [replace(item, max_new_tokens=30 + at) for at, item in enumerate(one_instruction(4))]
-    expected = learner.generate_tokens(batch, Sampling(1e-9, 1, range(4)))
+    with torch.no_grad():
+        expected = [reference_output(learner, item) for item in batch]
     passes, probe = [], learner.engine.probe
     monkeypatch.setattr(learner.engine, "probe", lambda *it, **how: passes.append(it[0]) or probe(*it, **how))
     assert learner.generate_tokens(batch) == expected and len(passes) == 2

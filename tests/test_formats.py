@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, clock_settings, hash_of, runner_for, write, write_plugin
+from helpers import ROOT, clock_settings, hash_of, plan, runner_for, write, write_plugin
 from interruptions import stopping_at
 
 from cl_sweep.cli import main
@@ -49,6 +49,14 @@ def test_a_stored_run_is_skipped_listed_rescored_and_drawn(study, capsys):
     output = capsys.readouterr().out
     assert "1 run: 1 finished" in output and "Combined gate" in output and "Left out" not in output
     assert (study.output_dir / "tables" / "figures" / "1-demo-gate.png").is_file()
+
+
+def test_a_stored_config_is_a_primary_config_though_a_key_of_it_is_gone(study, capsys):
+    [run] = plan(f"output_dir={study.output_dir}")
+    run.resolved["compute"] |= {"compile": False, "cuda_graphs": False, "fused_optimizer": False}
+    run.write_config()
+    assert main(["--config-path", str(run.folder.path), "dry_run=true", "launcher.estimate=false"]) == 0
+    assert run.name in capsys.readouterr().out
 
 
 def stopped_runs():

@@ -313,3 +313,17 @@ def test_a_bf16_product_is_the_exact_one_rounded_once(folders, monkeypatch, arra
     assert torch.equal(output, (x.double() @ layer.weight.double().T + layer.bias.double()).bfloat16())
     assert torch.equal(x.grad, (slope.double() @ layer.weight.double()).bfloat16())
     assert torch.equal(layer(x.detach()), output)
+
+
+def test_without_torchs_private_operations_the_results_are_the_same(folders, monkeypatch):
+    monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
+    usual, batch = learner_for(folders["qwen3"]), mixed_batch()[::3]  # with one instruction
+    expected = gradient(usual, batch), usual.generate(batch)
+    monkeypatch.setattr("cl_sweep.model.kernels.OPERATIONS", ("_renamed",))
+    monkeypatch.setattr("cl_sweep.model.cache.ATTENTION_WITH_SUMS", "_renamed")
+    public = learner_for(folders["qwen3"])
+    with torch.profiler.profile() as profile:
+        found = gradient(public, batch), public.generate(batch)
+    assert not any("mkldnn::" in event.key for event in profile.key_averages())
+    assert_same(found[0], expected[0])
+    assert found[1] == expected[1] and (usual.engine.cache.shared, public.engine.cache.shared) == (9, 0)
