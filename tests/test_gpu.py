@@ -149,6 +149,7 @@ def test_graphs_give_way_before_a_batch_is_split(folders, graphs_at_once, monkey
     monkeypatch.setattr(learner.engine, "logits", small_memory)
     assert_same(gradient(learner, batch), expected)
     assert not (learner.splitter.fitting or learner.engine.training_graphs.is_on)
+    assert learner.engine.training_graphs.releases == 3 and learner.engine.inference_graphs.is_on
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong", "wrong backwards"])
@@ -174,13 +175,14 @@ def test_attention_that_sees_ahead_is_given_up(folders, monkeypatch, caplog):
     assert "without variable-length attention" in caplog.text
 
 
-def test_frozen_layers_decode_as_the_whole_model_does_and_keep_no_keys(folders, tmp_path):
+def test_frozen_layers_decode_as_the_whole_model_does_and_keep_no_keys(folders, tmp_path, graphs_at_once):
     options = (folders["qwen3"], "compute.device=cuda", "model.precision=fp32", "lora.layers=1")
     cached, whole, batch = learner_for(*options), learner_for(*options), mixed_batch()
+    batch[0] = replace(batch[0], max_new_tokens=1)  # which has finished before any key is needed
     cached.engine.keep_frozen_blocks_on(Shelf(tmp_path, "model", 10**9))
     assert_same(gradient(cached, batch), gradient(whole, batch))
     size = sum(path.stat().st_size for path in tmp_path.iterdir())
-    assert cached.generate(batch) == whole.generate(batch)
+    assert cached.generate(batch) == whole.generate(batch) and cached.engine.inference_graphs.is_on
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) == size > 0
 
 

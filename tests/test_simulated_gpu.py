@@ -13,6 +13,7 @@ from benchmarks.gpu_check import run_stages
 from benchmarks.operations import counting
 from benchmarks.simulated import simulated_gpu
 from cl_sweep.model.shelf import Shelf
+from cl_sweep.train.loop import Runner
 
 
 @pytest.fixture
@@ -69,6 +70,22 @@ def test_a_step_a_probe_and_a_token_stay_within_their_budgets():
         token, probe = counter.token(graphs=False), counter.probe("kl", graphs=False)
     assert step.waits == plain_step.waits == token.waits == 1 and probe.waits == 2
     assert step.launches <= 100 < plain_step.launches <= 100 + 4 * 70 and 4 * 10 < token.launches <= 30 + 4 * 24
+
+
+def test_a_step_of_a_first_task_that_is_to_be_shared_waits_once_too(simulated, study, monkeypatch):
+    train, waits = Runner._train, []
+
+    def counted(runner):
+        before = simulated.waits.total()
+        train(runner)
+        waits.append(simulated.waits.total() - before)
+
+    monkeypatch.setattr(Runner, "_train", counted)
+    settings = ("compute.device=cuda", "compute.cuda_graphs=false", "stream.orders=[[mood,place]]", "train.limit=4")
+    study.run(*settings, "method=none")
+    assert (
+        study.run(*settings, "method=agem", "memory.fraction=0.5").reused and set(waits) <= {0, 1} and sum(waits) == 6
+    )
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "sliding"])

@@ -128,7 +128,12 @@ class Operators(TorchDispatchMode):
             device.transfer(arguments[0], to_gpu=places[0], is_blocking=not any(arguments[2:]))
             return device.unobserved(compute)
         self._check(operator, name, arguments, inputs, places)
-        return place(device.unobserved(compute)) if name in WITHOUT_KERNEL else device.launch(name, compute)
+        if name not in WITHOUT_KERNEL:
+            return device.launch(name, compute)
+        result = device.unobserved(compute)
+        if "empty" in name and result.is_floating_point():  # so that reading it before writing it shows
+            device.unobserved(partial(result.fill_, torch.nan))
+        return place(result)
 
     def _check(self, operator: Any, name: str, arguments: Any, inputs: list[Tensor], places: list[bool]) -> None:
         if operator.namespace == "mkldnn" or ("for_cpu" in name and not name.startswith(FUSED_ATTENTION)):

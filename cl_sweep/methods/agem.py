@@ -36,4 +36,4 @@ class AGem(Method):
 def project(new: "Tensor", old: "Tensor") -> "Tensor":
     # In float64: the gradient on a memory that is learned by heart can be too small to square in float32.
     overlap, square = new.double() @ old.double(), old.double() @ old.double()
-    return new - (overlap / square * old.double()).float() if overlap < 0 else new
+    return (new - (overlap / square * old.double()).float()).where(overlap < 0, new)

@@ -54,7 +54,7 @@ class Engine(Protocol):
     def probe(self, batch: Sequence[Example], generate: bool) -> tuple[AnswerStates, list[list[int]]]: ...
 
     def release(self) -> bool:
-        """Frees the memory that is kept from batch to batch. True if CUDA graphs held some, and now stay off."""
+        """Frees the memory that is kept from batch to batch. True if CUDA graphs held some."""
 
 
 def teacher_forced(example: Example) -> tuple[int, ...]:

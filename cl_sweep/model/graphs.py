@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cl_sweep.errors import first_line
+from cl_sweep.errors import first_line, is_out_of_memory
 
 log = logging.getLogger(__name__)
 Function = Callable[..., Tensor]
@@ -24,6 +24,8 @@ Function = Callable[..., Tensor]
 # Recording and checking cost about as much as this many plain calls, which a rare shape would not earn back.
 CALLS_BEFORE_RECORDING = 4
 MAX_GRAPHS = 32
+# Graphs that had to give up their memory this often stay off.
+MAX_RELEASES = 3
 # Attention's backward pass sums in no fixed order, so in bf16 two plain calls differ as well.
 GRADIENT_TOLERANCE = 0.03
 
@@ -35,6 +37,7 @@ class Graphs:
         self.is_on = is_on
         self.recorded: dict[Hashable, Recording] = {}  # the one used last comes last
         self.calls: Counter[Hashable] = Counter()
+        self.releases = 0
         self.speed_ups: list[float] = []  # of each graph that was tried
 
     def __call__(self, function: Function, inputs: Sequence[Tensor], variant: Hashable) -> Tensor:
@@ -49,9 +52,11 @@ class Graphs:
         self.recorded[key] = self.recorded.pop(key)
         return self.recorded[key](*inputs)
 
-    def turn_off(self) -> bool:
-        """True if that frees memory."""
-        had_graphs, self.is_on, self.recorded = bool(self.recorded), False, {}
+    def release(self) -> bool:
+        """When memory has run out. True if that frees some."""
+        had_graphs = bool(self.recorded)
+        self.recorded, self.calls, self.releases = {}, Counter(), self.releases + had_graphs
+        self.is_on &= self.releases < MAX_RELEASES
         return had_graphs
 
     def _try_to_record(self, key: Hashable, function: Function, inputs: Sequence[Tensor]) -> None:
@@ -63,8 +68,9 @@ class Graphs:
             if not _agree(found, expected):
                 raise RuntimeError("one gave another result than the plain call")
         except RuntimeError as error:
-            log.warning("Going on without CUDA graphs, which is slower: %s.", first_line(error))
-            self.turn_off()
+            if not is_out_of_memory(error):  # which is no reason to give up smaller shapes
+                log.warning("Going on without CUDA graphs, which is slower: %s.", first_line(error))
+                self.is_on, self.recorded = False, {}
             return
         self.speed_ups.append(plain_seconds / seconds)
         if seconds < plain_seconds:

@@ -96,7 +96,7 @@ class PackedEngine:
 
     def release(self) -> bool:
         self.cache.release()
-        return self.training_graphs.turn_off() | self.inference_graphs.turn_off()
+        return self.training_graphs.release() | self.inference_graphs.release()
 
     @property
     def _is_fused(self) -> bool:
@@ -174,6 +174,8 @@ class PackedEngine:
 
         held = list(range(len(batch)))  # the example in each row of the cache
         if self.frozen and (live := list(filter(goes_on, held))):
+            if self._has_fixed_shapes:  # then finished rows are computed too, and must not read what memory held
+                self.cache.store[: len(self.frozen.blocks)] = 0
             for row, keys in zip(live, self.frozen.keys(batch, layout, live), strict=True):
                 self.cache.fill_row(row, keys)
         updates = self.stacks.updates(pairs, None)

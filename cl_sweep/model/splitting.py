@@ -41,7 +41,7 @@ class Splitter:
             # Outside the handler, whose traceback keeps the failed attempt's tensors alive.
             torch.cuda.empty_cache()
             if had_graphs:
-                log.info("Out of memory: going on without CUDA graphs")
+                log.info("Out of memory: the CUDA graphs gave up theirs")
             else:
                 size = (size + 1) // 2
                 self.fitting[kind] = size * longest

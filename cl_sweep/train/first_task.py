@@ -92,6 +92,8 @@ class Witness:
         self.runner, self.learner = runner, runner.learner
         self.is_plain = True
         self.weights = self.learner.weights.detach().clone()  # where plain training stands
+        # Read once, at the end, so that no step waits for the device to compare.
+        self.has_strayed = self.weights.new_zeros(()).bool()
         self.plain_gradient: Tensor | None = None
         self.steps: list[tuple[float, float]] = []
         self.outputs: list[str] = []
@@ -103,8 +105,8 @@ class Witness:
     def gradient(self, batch: Sequence[Example], dropout_seed: int | None, loss: Any) -> tuple[Tensor, Tensor]:
         value, gradient = self.learner.gradient(batch, dropout_seed, loss)
         if self.is_plain:
-            is_plain = _is_plain_gradient(self.runner, batch, dropout_seed, loss)
-            self.is_plain = is_plain and _adapter_is(self.runner, self.weights)
+            self.is_plain = _is_plain_gradient(self.runner, batch, dropout_seed, loss)
+            self._compare_adapter()
             self.plain_gradient = gradient.clone()
         return value, gradient
 
@@ -112,19 +114,19 @@ class Witness:
         self, loss: Any, gradient: Tensor, optimizer: Any, lr: float, penalty: Callable[[], Any]
     ) -> tuple[float, float]:
         extra, plain_gradient, self.plain_gradient = penalty(), self.plain_gradient, None
-        self.is_plain = (
-            self.is_plain
-            and extra is None
-            and lr == self.runner.model.turn.lr
-            and plain_gradient is not None
-            and plain_gradient.equal(self.learner.adapter.checked(gradient, "a gradient"))
-            and _adapter_is(self.runner, self.weights)
-        )
+        self.is_plain &= bool(extra is None and lr == self.runner.model.turn.lr and plain_gradient is not None)
+        if self.is_plain:
+            self.has_strayed |= (self.learner.adapter.checked(gradient, "a gradient") != plain_gradient).any()
+            self._compare_adapter()
         step = self.learner.update(loss, gradient, optimizer, lr, lambda: extra)
         if self.is_plain:
             self.steps.append(step)
             self.weights = self.learner.weights.detach().clone()
         return step
+
+    def _compare_adapter(self) -> None:
+        self.is_plain &= not self.learner.adapter.frozen_rank
+        self.has_strayed |= (self.learner.weights != self.weights).any()
 
     def _listen(self, event: Event) -> None:
         if event["event"] == "score" and self.runner.column == 0:
@@ -137,7 +139,7 @@ class Witness:
         runner.model.trainer = self.learner
         runner.listeners.remove(self._listen)
         was_evaluated = _evaluates(runner.evaluated_weights[0], self.weights) and _adapter_is(runner, self.weights)
-        if not (self.is_plain and len(self.steps) == runner.stages[0].steps and was_evaluated):
+        if self.has_strayed or not (self.is_plain and len(self.steps) == runner.stages[0].steps and was_evaluated):
             return None
         costs = {"train": asdict(runner.costs["train"]), "score": asdict(self.score_cost)}
         optimizer = runner.optimizers["train"].state_dict()  # a method may go on with it in end_task
