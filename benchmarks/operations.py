@@ -11,23 +11,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from benchmarks.methods import SHORTCUTS, at_the_last_task, method_names
 from benchmarks.qwen3 import SHAPE, save_random_qwen3
 from benchmarks.simulated import Device, simulated_gpu
 from cl_sweep.console import aligned
-from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
+from cl_sweep.model.graphs import Graphs
 from cl_sweep.model.tiny import VOCABULARY, tiny_folder
 
 NARROW = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
 SETTINGS = ["stream=demo", "stream.orders=[[mood,place]]", "recipe=smoke", "compute.device=cuda", "eval.limit=1"]
-SETTINGS += ["train.epochs=4", "memory.fraction=0.5"]
+SETTINGS += ["memory.fraction=0.5", "eval.max_new_tokens=1"]
 
 
 class Counts(NamedTuple):
-    launches: int
-    waits: int
-    copies: int  # to the device
+    launches: float
+    waits: float
+    copies: float  # to the device
 
 
 class Counter:
@@ -35,15 +36,15 @@ class Counter:
         self.device, self.settings = device, settings
 
     def step(self, method: str, graphs: bool) -> Counts:
-        """The median of three, in the second task, with dropout, the clip and the optimiser."""
+        """The mean of four in the second task, with dropout, the clip and the optimiser."""
         runner = self._runner(graphs, f"method={method}", "schedule=none", *SHORTCUTS.get(method, []))
-        return sorted(self._after_warming_up(runner.advance, graphs, times=3))[1]
+        return self._mean(runner.advance, times=4)
 
     def probe(self, cue: str, graphs: bool) -> Counts:
         """With one token to decode, where the cue needs outputs."""
         prober = self._runner(graphs, "method=fixed", f"cue={cue}").prober
         prober.use([replace(probe, max_new_tokens=1) for probe in prober.probes])
-        return self._after_warming_up(prober.measure, graphs)[0]
+        return self._mean(prober.measure)
 
     def token(self, graphs: bool) -> Counts:
         runner = self._runner(graphs, "method=none")
@@ -51,21 +52,35 @@ class Counter:
 
         def decoding(tokens: int) -> Counts:
             batch = [replace(example, max_new_tokens=tokens) for example in runner.stage.batch(1)]
-            return self._after_warming_up(lambda: runner.learner.generate_tokens(batch), graphs)[0]
+            return self._mean(lambda: runner.learner.generate_tokens(batch))
 
         return Counts(*(more - fewer for more, fewer in zip(decoding(3), decoding(2), strict=True)))
 
     def _runner(self, graphs: bool, *overrides: str) -> Any:
-        return at_the_last_task([*self.settings, *overrides, f"compute.cuda_graphs={graphs}"])
+        # Without graphs on the way, since recording is slow here.
+        runner: Any = at_the_last_task([*self.settings, *overrides, "compute.cuda_graphs=false"])
+        runner.learner.engine.training_graphs.is_on = runner.learner.engine.inference_graphs.is_on = graphs
+        return runner
 
-    def _after_warming_up(self, work: Callable[[], object], graphs: bool, times: int = 1) -> list[Counts]:
-        device, counts = self.device, []
-        for _ in range((2 * CALLS_BEFORE_RECORDING if graphs else 1) + times):
-            before = device.launches.total(), device.waits.total(), len(device.copies)
-            work()
-            after = device.launches.total(), device.waits.total(), len(device.copies)
-            counts.append(Counts(*(now - then for now, then in zip(after, before, strict=True))))
-        return counts[-times:]
+    def _mean(self, work: Callable[[], object], times: int = 1) -> Counts:
+        """As in the middle of a long run: each shape has its graph, and recording it is not counted."""
+        device, record = self.device, Graphs._try_to_record
+
+        def uncounted(*arguments: Any) -> None:
+            before = device.launches.copy(), device.waits.copy()
+            record(*arguments)
+            device.launches, device.waits = before
+
+        with (
+            patch("cl_sweep.model.graphs.CALLS_BEFORE_RECORDING", 0),
+            patch.object(Graphs, "_try_to_record", uncounted),
+        ):
+            work()  # the first step also makes the optimiser's state
+            for count in (device.launches, device.waits, device.copies):
+                count.clear()
+            for _ in range(times):
+                work()
+        return Counts(device.launches.total() / times, device.waits.total() / times, len(device.copies) / times)
 
 
 @contextmanager
@@ -86,7 +101,7 @@ def main() -> None:
 
     def add(name: str, count: Callable[..., Counts], *arguments: str) -> None:
         usual, plain = count(*arguments, graphs=True), count(*arguments, graphs=False)
-        rows.append([name, *map(str, (usual.launches, plain.launches, usual.waits, usual.copies))])
+        rows.append([name, f"{usual.launches:.0f}", f"{plain.launches:.0f}", f"{usual.waits:g}", f"{usual.copies:g}"])
 
     with counting(*options.overrides) as counter:
         for method in options.method or method_names():
