@@ -1,7 +1,7 @@
 """python -m benchmarks.operations: what a step, a probe and a decoded token ask of a GPU, counted on a simulated one.
 
 The model has Qwen3-0.6B's layers and heads, but is narrow, which changes no count. Views and allocations launch
-nothing, and compiled kernels are not simulated, so their work is counted as torch's own operations.
+nothing, and attention, RMSNorm and a CUDA graph count as one launch each way.
 """
 
 import argparse

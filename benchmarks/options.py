@@ -10,7 +10,7 @@ from cl_sweep.data.encoding import EncodedTask
 from cl_sweep.model.device import deterministic_kernels
 from cl_sweep.store.planned import PlannedRun
 
-OPTIONS = ("compute.cuda_graphs=false", "compute.compile=false", "compute.deterministic=true")
+OPTIONS = ("compute.cuda_graphs=false", "compute.deterministic=true")
 TRAINER = "Trainer with PEFT"
 
 

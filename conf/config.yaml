@@ -63,7 +63,6 @@ compute:
   micro_batch_size: null
   score_tokens: null
   reuse_first_task: true
-  compile: true
   cuda_graphs: true
   deterministic: false
   gradient_checkpointing: false

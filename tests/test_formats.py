@@ -51,7 +51,7 @@ def test_a_stored_run_is_skipped_listed_rescored_and_drawn(study, capsys):
     assert (study.output_dir / "tables" / "figures" / "1-demo-gate.png").is_file()
 
 
-def test_a_stored_config_is_a_primary_config_though_a_key_of_it_is_gone(study, capsys):
+def test_a_stored_config_is_a_primary_config_though_keys_of_it_are_gone(study, capsys):
     [run] = plan(f"output_dir={study.output_dir}")
     run.resolved["compute"] |= {"compile": False, "cuda_graphs": False, "fused_optimizer": False}
     run.write_config()

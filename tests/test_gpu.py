@@ -16,7 +16,6 @@ import cl_sweep
 from cl_sweep.cli import main
 from cl_sweep.model.gpu_attention import PaddedAttention, VarlenAttention
 from cl_sweep.model.graphs import Graphs
-from cl_sweep.model.pointwise import swiglu, turn
 from cl_sweep.model.shelf import Shelf
 from cl_sweep.train.rounding import Comparison
 
@@ -85,7 +84,7 @@ def test_a_run_learns_and_its_graphs_change_no_bit(study, graphs_at_once, capsys
 def test_the_fast_path_is_as_exact_as_transformers(folders, architecture, precision, attention):
     options = (folders[architecture], "compute.device=cuda", f"model.precision={precision}", ALL_LAYERS)
     fast = learner_for(*options)
-    assert fast.engine.attention is attention and fast.engine.is_compiled
+    assert fast.engine.attention is attention
     assert Comparison(learner_for(*options, "compute.path=plain"), mixed_batch()).check(fast).startswith("agrees")
 
 
@@ -152,27 +151,13 @@ def test_graphs_give_way_before_a_batch_is_split(folders, graphs_at_once, monkey
     assert learner.engine.training_graphs.releases == 3 and learner.engine.inference_graphs.is_on
 
 
-@pytest.mark.parametrize("fault", ["missing", "wrong", "wrong backwards"])
-def test_compiled_kernels_that_fail_or_differ_are_given_up(folders, monkeypatch, caplog, fault):
-    def compiled():
-        if fault == "missing":
-            raise RuntimeError("Failed to find C compiler.")
-        return turn, lambda x: swiglu(x) * 1.03 if fault == "wrong" else swiglu(x + 0.03 * (x - x.detach()))
-
-    monkeypatch.setattr("cl_sweep.model.gpu_kernels._compiled", compiled)
-    options = (folders["qwen3"], "compute.device=cuda")
-    learner, plain = learner_for(*options), learner_for(*options, "compute.compile=false")
-    assert not learner.engine.is_compiled and caplog.text.count("without compiled kernels") == 1
-    assert_same(gradient(learner, one_instruction()), gradient(plain, one_instruction()))
-
-
 def test_attention_that_sees_ahead_is_given_up(folders, monkeypatch, caplog):
     def both_ways(*inputs, **options):
         return varlen_attn(*inputs, **options | {"window_size": (-1, -1)})
 
     monkeypatch.setattr("cl_sweep.model.gpu_attention.varlen_attn", both_ways)
     assert learner_for(folders["qwen3"], "compute.device=cuda").engine.attention is PaddedAttention
-    assert "without variable-length attention" in caplog.text
+    assert "differs from that of padded attention" in caplog.text
 
 
 def test_frozen_layers_decode_as_the_whole_model_does_and_keep_no_keys(folders, tmp_path, graphs_at_once):

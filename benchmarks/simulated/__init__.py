@@ -54,7 +54,6 @@ def simulated_gpu() -> Iterator[Device]:
         "torch.cuda.synchronize": lambda _=None: device.wait("synchronize"),
         "torch.cuda.CUDAGraph": partial(Graph, device),
         "torch.Generator": Generator,
-        "cl_sweep.model.gpu_kernels._compiled": lambda: (turn, swiglu),  # Triton needs a real GPU
         "torch.autograd._engine_run_backward": backward,
         "torch._C._group_tensors_by_device_and_dtype": grouped,
         "torch.utils.checkpoint._allowed_determinism_checks_to_fns": {"default": torch.Tensor.size},

@@ -116,7 +116,6 @@ class ComputeSettings:
     micro_batch_size: Count | None
     score_tokens: Count | None
     reuse_first_task: bool
-    compile: bool = True
     cuda_graphs: bool = True
     deterministic: bool = False
     gradient_checkpointing: bool = False

@@ -53,7 +53,6 @@ class Block:
         self.projections = (self.qkv, self.out, self.gate_up, self.down)
         self.attention_norm, self.mlp_norm = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
         self.heads, self.key_heads, _ = (width // self.head_size for width in self.qkv.widths)
-        self.turn, self.swiglu = turn, swiglu  # or a GPU's compiled ones
         self.head_norm = None
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm.weight, attention.k_norm.weight
@@ -70,7 +69,7 @@ class Block:
     ) -> Tensor:
         qkv = self.qkv(rms_norm(hidden, self.attention_norm, self.epsilon), updates.get(self.qkv))
         heads = qkv.unflatten(1, (-1, self.head_size))
-        query, key, value = self.turn(heads, self.key_heads, self.head_norm, self.epsilon, *rotation)
+        query, key, value = turn(heads, self.key_heads, self.head_norm, self.epsilon, *rotation)
         attended = attend(self.index, query, key, value).flatten(1)
         if wanted is not None:
             hidden, attended = hidden.index_select(0, wanted), attended.index_select(0, wanted)
@@ -84,7 +83,7 @@ class Block:
 
     def _add_mlp(self, hidden: Tensor, updates: Updates) -> Tensor:
         wide = self.gate_up(rms_norm(hidden, self.mlp_norm, self.epsilon), updates.get(self.gate_up))
-        return self.down(self.swiglu(wide), updates.get(self.down), residual=hidden)
+        return self.down(swiglu(wide), updates.get(self.down), residual=hidden)
 
 
 class Decoder:

@@ -37,7 +37,6 @@ class AnswerStates:
 
 class Engine(Protocol):
     name: str
-    is_compiled: bool
     eos: int
     has_hooks: bool  # whether forward hooks are watching the layers
 

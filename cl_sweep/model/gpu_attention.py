@@ -4,6 +4,7 @@ Queries, keys and values all have the shape (tokens, heads, head size).
 """
 
 import inspect
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,46 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
+from cl_sweep.errors import first_line
 from cl_sweep.model.attention import causal_mask
+from cl_sweep.model.decoder import Block
 from cl_sweep.model.engine import Layout
-from cl_sweep.model.packing import bucket, own_token_counts, padded_slots, to_device
+from cl_sweep.model.packing import bucket, own_token_counts, pack, pad_layout, padded_slots, to_device
+
+log = logging.getLogger(__name__)
 
 # torch 2.11 takes fewer key heads than query heads without being asked.
 GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def choose_attention(block: Block, window: int | None) -> Any:
+    """FlashAttention if it runs here, and its result and gradient are those of padded attention in fp32.
+
+    No timing decides this: the two round differently, and a run's numbers must not depend on the machine's load.
+    """
+    like, heads = block.attention_norm, [block.heads, block.key_heads, block.key_heads]
+    if like.dtype == torch.float32:  # which FlashAttention does not take
+        return PaddedAttention
+    packed = pack([(*range(30), *[1] * 150), (*range(30), *[2] * 50)], instruction_lengths=[30, 30])
+    layout, real = pad_layout(packed, 256), len(packed.tokens)
+    qkv = torch.randn(256, sum(heads), block.head_size, generator=torch.Generator().manual_seed(0)).to(like)
+
+    @torch.enable_grad()
+    def both_ways(kind: Any, x: Tensor) -> tuple[Tensor, ...]:
+        x = x.detach().requires_grad_()
+        output = kind.of(layout, like.device, window)(0, *x.split(heads, dim=1))[:real]
+        return output.detach(), *torch.autograd.grad(output, x, x.detach().flip(0)[:real, : block.heads])
+
+    try:
+        for found, exact in zip(both_ways(VarlenAttention, qkv), both_ways(PaddedAttention, qkv.float()), strict=True):
+            if not (found - exact).norm() <= 2 * torch.finfo(like.dtype).eps * exact.norm():
+                raise RuntimeError("its result differs from that of padded attention")
+    except (RuntimeError, TypeError) as error:  # torch may still change this function's arguments
+        log.warning(
+            "Attention is padded, which is slower, since the variable-length kernel fails here: %s.", first_line(error)
+        )
+        return PaddedAttention
+    return VarlenAttention
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Graphs:
                 raise RuntimeError("one gave another result than the plain call")
         except RuntimeError as error:
             if not is_out_of_memory(error):  # which is no reason to give up smaller shapes
-                log.warning("Going on without CUDA graphs, which is slower: %s.", first_line(error))
+                log.warning("Going on more slowly, without CUDA graphs: %s.", first_line(error))
                 self.is_on, self.recorded = False, {}
             return
         self.speed_ups.append(plain_seconds / seconds)

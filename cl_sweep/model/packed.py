@@ -18,7 +18,7 @@ from cl_sweep.model.decoder import Attention, Decoder, sliding_window
 from cl_sweep.model.drafts import SHORT_ANSWER_TOKENS, followed, looping_on
 from cl_sweep.model.engine import AnswerStates, Chooser, Layout, answer_slots, greedy, teacher_forced
 from cl_sweep.model.frozen import FrozenBlocks
-from cl_sweep.model.gpu_kernels import choose_attention, compile_blocks
+from cl_sweep.model.gpu_attention import choose_attention
 from cl_sweep.model.graphs import Graphs
 from cl_sweep.model.kernels import Kernels
 from cl_sweep.model.packing import MAX_GRAPHED_TOKENS, pack, pad_layout, padded_size, to_device
@@ -45,7 +45,6 @@ class PackedEngine:
         self.cache = DecodingCache(model, self.decoder, self.window)
         self.is_gpu = self.device.type == "cuda"
         self.attention = choose_attention(self.decoder.blocks[0], self.window) if self.is_gpu else PiecewiseAttention
-        self.is_compiled = self.is_gpu and compute.compile and compile_blocks(self.decoder.blocks)
         if not self.is_gpu:
             reuse_freed_memory()
         self.frozen: FrozenBlocks | None = None

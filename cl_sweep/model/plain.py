@@ -20,7 +20,6 @@ from cl_sweep.model.routing import Router
 
 class PlainEngine:
     name = "plain"
-    is_compiled = False
     hidden_states = "hidden_states"
 
     def __init__(self, model: Any, eos: int, router: Router, recomputes: bool) -> None:

@@ -114,7 +114,8 @@ class ConfigFiles:
         del ours["defaults"]
         ours.launcher = OmegaConf.load(CONF / "launcher" / "auto.yaml")
         ours.merge_with(config)
-        ours.compute.pop("fused_optimizer", None)  # which the run folders of formats 1 to 3 hold
+        for gone in ("compile", "fused_optimizer"):  # which stored run folders hold
+            ours.compute.pop(gone, None)
         return ours
 
 

@@ -33,7 +33,6 @@ def describe_environment(learner: Learner) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "precision": learner.precision,
         "path": learner.engine.name,
-        "compiled": learner.engine.is_compiled,
         "deterministic": learner.compute.deterministic,
     }
 
