@@ -275,10 +275,8 @@ def test_o_loras_real_layout():
     if not root.is_dir():
         pytest.skip("needs O-LoRA's files in a CL_SWEEP_DATA_MIRROR folder")
     tasks = load(next(root.glob("*/CL_Benchmark")))
-    assert {name: (len(task.train), len(task.scored), len(task.labels)) for name, task in tasks.items()} == {
-        "COPA": (400, 100, 2),
-        "CB": (250, 56, 3),
-    }
+    sizes = {name: (len(task.train), len(task.scored), len(task.labels)) for name, task in tasks.items()}
+    assert (sizes["COPA"], sizes["CB"]) == ((400, 100, 2), (250, 56, 3))  # a mirror may hold more of their tasks
 
 
 def test_named_columns_a_template_and_an_instruction_stay_text(tmp_path):

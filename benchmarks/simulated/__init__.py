@@ -15,8 +15,6 @@ import torch
 
 from benchmarks.simulated.device import GPU, Device, Graph, Operators
 from benchmarks.simulated.functions import Functions, Generator
-from cl_sweep.model.graphs import _side_stream
-from cl_sweep.model.pointwise import swiglu, turn
 
 NAME = "Simulated GPU"
 ANSWERS = {
@@ -62,7 +60,6 @@ def simulated_gpu() -> Iterator[Device]:
         "cl_sweep.model.graphs.perf_counter": lambda: device.launches.total(),
     }
     with ExitStack() as stack:
-        stack.callback(_side_stream.cache_clear)
         stack.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))  # a mode holds for one thread
         stack.enter_context(patch.dict("cl_sweep.train.pickling.SAFE_NAMES", {Generator.__module__: {"Generator"}}))
         for name, replacement in replacements.items():

@@ -50,9 +50,7 @@ def choose_attention(block: Block, window: int | None) -> Any:
             if not (found - exact).norm() <= 2 * torch.finfo(like.dtype).eps * exact.norm():
                 raise RuntimeError("its result differs from that of padded attention")
     except (RuntimeError, TypeError) as error:  # torch may still change this function's arguments
-        log.warning(
-            "Attention is padded, which is slower, since the variable-length kernel fails here: %s.", first_line(error)
-        )
+        log.warning("Going on more slowly, without variable-length attention: %s.", first_line(error))
         return PaddedAttention
     return VarlenAttention
 

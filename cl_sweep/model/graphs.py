@@ -9,7 +9,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -38,6 +37,9 @@ class Graphs:
         self.recorded: dict[Hashable, Recording] = {}  # the one used last comes last
         self.calls: Counter[Hashable] = Counter()
         self.releases = 0
+        # Their own: when a graph is freed, torch frees the cuBLAS workspace of all that its stream has recorded.
+        # That is harmless only while the workspace lies in these graphs' memory (pytorch/pytorch#193402).
+        self.stream: Any = None
         self.speed_ups: list[float] = []  # of each graph that was tried
 
     def __call__(self, function: Function, inputs: Sequence[Tensor], variant: Hashable) -> Tensor:
@@ -61,8 +63,10 @@ class Graphs:
 
     def _try_to_record(self, key: Hashable, function: Function, inputs: Sequence[Tensor]) -> None:
         plain_seconds, expected = _timed(function, inputs)
+        self.stream = torch.cuda.Stream(inputs[0].device) if self.stream is None else self.stream
+        pool = next((other.forward.pool() for other in self.recorded.values()), None)
         try:
-            recording = Recording(function, inputs, beside=next(iter(self.recorded.values()), None))
+            recording = Recording(function, inputs, self.stream, pool)
             _timed(recording, inputs)  # the first launch also uploads the graph
             seconds, found = _timed(recording, inputs)
             if not _agree(found, expected):
@@ -83,14 +87,14 @@ class Graphs:
 class Recording:
     """Later inputs are copied to where the recorded ones are. Any other tensor has to stay where it is."""
 
-    def __init__(self, function: Function, inputs: Sequence[Tensor], beside: "Recording | None") -> None:
+    def __init__(self, function: Function, inputs: Sequence[Tensor], stream: Any, pool: Any) -> None:
         self.inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        with _capturing(self.forward, inputs[0].device, beside.forward.pool() if beside else None):
+        with _capturing(self.forward, stream, pool):
             output = function(*self.inputs)
         self.output, self.slope = output.detach(), torch.empty_like(output)
         if output.requires_grad:
-            with _capturing(self.backward, output.device, self.forward.pool()):
+            with _capturing(self.backward, stream, self.forward.pool()):
                 self.gradients = _gradients(output, self.inputs, self.slope)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -115,12 +119,12 @@ class _Replay(torch.autograd.Function):
 
 
 @contextmanager
-def _capturing(graph: Any, device: torch.device, pool: Any) -> Iterator[None]:
-    """Unlike torch.cuda.graph, it keeps the allocator's cache, and records on the tensors' GPU."""
+def _capturing(graph: Any, stream: Any, pool: Any) -> Iterator[None]:
+    """Unlike torch.cuda.graph, it keeps the allocator's cache. The stream's GPU is the current one meanwhile."""
     collects = gc.isenabled()
     gc.disable()  # freeing an earlier run's graph is forbidden during a capture
     try:
-        with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+        with torch.cuda.stream(stream):
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 yield
@@ -129,12 +133,6 @@ def _capturing(graph: Any, device: torch.device, pool: Any) -> Iterator[None]:
     finally:
         if collects:
             gc.enable()
-
-
-@cache
-def _side_stream(device: torch.device) -> Any:
-    """Graphs share memory only if one stream recorded them."""
-    return torch.cuda.Stream(device)
 
 
 def _gradients(output: Tensor, inputs: Sequence[Tensor], slope: Tensor) -> tuple[Tensor, ...]:

@@ -116,7 +116,8 @@ class Witness:
         extra, plain_gradient, self.plain_gradient = penalty(), self.plain_gradient, None
         self.is_plain &= bool(extra is None and lr == self.runner.model.turn.lr and plain_gradient is not None)
         if self.is_plain:
-            self.has_strayed |= (self.learner.adapter.checked(gradient, "a gradient") != plain_gradient).any()
+            assert plain_gradient is not None
+            self.has_strayed |= self.learner.adapter.checked(gradient, "a gradient").ne(plain_gradient).any()
             self._compare_adapter()
         step = self.learner.update(loss, gradient, optimizer, lr, lambda: extra)
         if self.is_plain:
