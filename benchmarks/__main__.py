@@ -50,7 +50,7 @@ def main() -> None:
         device = choose_device(run.settings.compute.device)
         machine = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
         print(f"{machine}, {run.settings.compute.threads or torch.get_num_threads()} threads, {library_versions()}")
-        if options.gpu and not any(word.startswith("model") for word in options.overrides):
+        if options.gpu and not any(word.startswith(("model=", "model.path=")) for word in options.overrides):
             assert run.model_folder is not None
             save_random_qwen3(run.model_folder, Path(folder))
             overrides.append(f"model.path={folder}")

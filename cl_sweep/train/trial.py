@@ -73,7 +73,9 @@ class Trial:
         if compute.path == "plain" or why_not_packed(plain.adapter.model.config):
             self.learner = _with(plain, compute)
             return Finding("note", f"not used, so the runs are slower: {self.learner.why_plain}")
-        comparison = Comparison(plain, self.tasks[0].train[:COMPARED_EXAMPLES])
+        # Short ones, since the plain path keeps logits for every token.
+        short = sorted(self.tasks[0].train[: 4 * COMPARED_EXAMPLES], key=lambda item: item.length)
+        comparison = Comparison(plain, short[:COMPARED_EXAMPLES])
         self.learner = _with(plain, compute)  # only now, as the fast path puts its own kernels into the model
         return comparison.check(self.learner)
 
