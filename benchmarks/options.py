@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import product
 
 from benchmarks.contenders import OURS, USUAL, Contender, make_contender
 from benchmarks.sample import encoded_tasks, plan, scoring_sample, training_sample, warm_ups
@@ -23,13 +24,12 @@ def compare_options(overrides: Sequence[str], steps: int, scored: int) -> None:
     training: dict[str, float] = dict.fromkeys(runs, 0.0)
     scoring = training.copy()
     # Scoring comes first, while all have the same weights, and so decode the same tokens.
-    for turn, task in enumerate(tasks * 2):
-        for name, contender in contenders.items():
-            with deterministic_kernels(runs[name].settings.compute.deterministic):
-                if turn < len(tasks):
-                    scoring[name] += _scoring_seconds(contender, task, scored)
-                else:
-                    training[name] += _training_seconds(contender, task, steps, runs[name], name == TRAINER)
+    for task, name in product(tasks, runs):
+        with deterministic_kernels(runs[name].settings.compute.deterministic):
+            scoring[name] += _scoring_seconds(contenders[name], task, scored)
+    for task, name in product(tasks, runs):
+        with deterministic_kernels(runs[name].settings.compute.deterministic):
+            training[name] += _training_seconds(contenders[name], task, steps, runs[name], name == TRAINER)
     rows = [["", "a step, ms", "times as fast", "scoring an example, ms", "times as fast"]]
     for name in runs:
         rows.append([name])

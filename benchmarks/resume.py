@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.sample import plan
+from cl_sweep.store.differences import first_difference
 
 SETTINGS = ["method=gate", "compute.deterministic=true", "clock.calibration_steps=4"]
 SETTINGS += ["train.limit=128", "train.epochs=3", "eval.limit=32"]
@@ -24,19 +25,13 @@ def main() -> None:
     said = next((line for line in resumed.splitlines() if line.startswith("Resuming")), None)
     if said is None:
         sys.exit("The run was not killed in its middle, so nothing is shown.")
-    ours, theirs = (_outcome(folder.path) for folder in folders)
-    if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-        sys.exit(f"{said}. The resumed run differs in {', '.join(differing)}.")
+    if difference := first_difference(*folders):
+        sys.exit(f"{said}. The resumed run differs: {difference}.")
     print(f"{said}. The trace, the predictions and the adapter equal those of a run that was left alone, bit for bit.")
 
 
 def _has_replayed(trace: Path) -> bool:
     return trace.is_file() and '"replay"' in trace.read_text()
-
-
-def _outcome(folder: Path) -> dict[str, bytes]:
-    files = [*folder.rglob("*.jsonl"), *folder.rglob("*.safetensors")]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 if __name__ == "__main__":

@@ -13,15 +13,14 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.simulated.device import GPU, Device, Graph, Operators
+from benchmarks.simulated.device import Device, Graph, Operators
 from benchmarks.simulated.functions import Functions, Generator
 
-NAME = "Simulated GPU"
 ANSWERS = {
     "is_available": True,
     "device_count": 1,
     "current_device": 0,
-    "get_device_name": NAME,
+    "get_device_name": "Simulated GPU",
     "get_device_capability": (9, 0),
     "is_bf16_supported": True,
     "is_current_stream_capturing": False,
@@ -70,6 +69,3 @@ def simulated_gpu() -> Iterator[Device]:
 
 def _constant(answer: Any, *arguments: Any, **options: Any) -> Any:
     return answer
-
-
-__all__ = ["GPU", "NAME", "Device", "simulated_gpu"]

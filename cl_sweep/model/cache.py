@@ -27,7 +27,7 @@ class DecodingCache:
     def __init__(self, model: Any, decoder: Decoder, window: int | None) -> None:
         self.layers, self.window, self.device = len(decoder.blocks), window, model.device
         self.token_shape = decoder.blocks[0].key_heads, decoder.blocks[0].head_size
-        self.store = self.instruction = self.memory = torch.empty(0, dtype=model.dtype, device=self.device)
+        self.memory = torch.empty(0, dtype=model.dtype, device=self.device)
         # On a GPU, attending in two parts would cost more in launches than it saves in reading.
         self.can_share = self.device.type == "cpu" and not window and hasattr(torch.ops.aten, ATTENTION_WITH_SUMS)
 

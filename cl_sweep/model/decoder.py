@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from cl_sweep.model.kernels import Kernels
-from cl_sweep.model.pointwise import rms_norm, swiglu, turn
+from cl_sweep.model.pointwise import rms_norm, swiglu
 from cl_sweep.model.projection import Projection
 from cl_sweep.model.stacks import Updates
 
@@ -68,8 +68,12 @@ class Block:
         in_pieces: bool,
     ) -> Tensor:
         qkv = self.qkv(rms_norm(hidden, self.attention_norm, self.epsilon), updates.get(self.qkv))
-        heads = qkv.unflatten(1, (-1, self.head_size))
-        query, key, value = turn(heads, self.key_heads, self.head_norm, self.epsilon, *rotation)
+        turning, value = qkv.unflatten(1, (-1, self.head_size)).split([self.heads + self.key_heads, self.key_heads], 1)
+        if self.head_norm is not None:
+            turning = rms_norm(turning, self.head_norm, self.epsilon)
+        cos, signed_sin = rotation
+        turned = (turning * cos).addcmul_(turning.roll(self.head_size // 2, dims=-1), signed_sin)
+        query, key = turned.split([self.heads, self.key_heads], 1)
         attended = attend(self.index, query, key, value).flatten(1)
         if wanted is not None:
             hidden, attended = hidden.index_select(0, wanted), attended.index_select(0, wanted)

@@ -19,8 +19,8 @@ from cl_sweep.model.packing import pack, to_device
 from cl_sweep.model.shelf import Shelf
 
 Kind = Literal["hidden", "keys"]
-# Keys and values are many times as large as hidden states, and serve decoding only. A GPU keeps none: it computes them
-# sooner than it could send them to the host and back.
+# Keys and values are many times as large as hidden states, and serve decoding only. A GPU keeps none, since they would
+# travel to the host and back.
 SHARES: dict[Kind, float] = {"hidden": 1.0, "keys": 0.5}
 
 

@@ -20,7 +20,7 @@ from cl_sweep.errors import first_line, is_out_of_memory
 log = logging.getLogger(__name__)
 Function = Callable[..., Tensor]
 
-# Recording and checking cost about as much as this many plain calls, which a rare shape would not earn back.
+# Recording and checking take several passes, which a rare shape would not earn back.
 CALLS_BEFORE_RECORDING = 4
 MAX_GRAPHS = 32
 # Graphs that had to give up their memory this often stay off.

@@ -49,6 +49,11 @@ class Measures:
     kl: list[float]  # KL(snapshot ‖ now) of the next token
 
 
+def why_plain(compute: ComputeSettings, config: Any) -> str | None:
+    """None if the fast path is taken."""
+    return "compute.path=plain" if compute.path == "plain" else why_not_packed(config)
+
+
 class Learner:
     def __init__(self, adapter: Adapter, tokenizer: Any, train: TrainSettings, compute: ComputeSettings) -> None:
         self.adapter = adapter
@@ -61,7 +66,7 @@ class Learner:
 
         model = adapter.model.get_base_model()
         self.precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
-        self.why_plain = "compute.path=plain" if compute.path == "plain" else why_not_packed(model.config)
+        self.why_plain = why_plain(compute, model.config)
         self.engine: Engine
         if self.why_plain:
             plain = Seq2SeqEngine if model.config.is_encoder_decoder else PlainEngine

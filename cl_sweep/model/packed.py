@@ -177,7 +177,7 @@ class PackedEngine:
                 self.cache.store[: len(self.frozen.blocks)] = 0
             for row, keys in zip(live, self.frozen.keys(batch, layout, live), strict=True):
                 self.cache.fill_row(row, keys)
-        updates = self.stacks.updates(pairs, None)
+        updates = {} if self._has_fixed_shapes else self.stacks.updates(pairs, None)  # a graph makes its own
         tries_loops &= not self.frozen  # whose cache would fill up with guesses
         while live := list(filter(goes_on, held)):
             if tries_loops and (drafts := looping_on([batch[row] for row in live], [outputs[row] for row in live])):

@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE and SwiGLU. Backward passes of their own read and keep less than autograd's."""
+"""RMSNorm and SwiGLU with backward passes of their own, which read and keep less than autograd's."""
 
 from typing import Any
 
@@ -14,18 +14,6 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if weight.dim() == 1:
         return torch.nn.functional.rms_norm(x, weight.shape, weight, epsilon)
     return torch.nn.functional.rms_norm(x, weight.shape[1:], None, epsilon) * weight
-
-
-def turn(
-    qkv: Tensor, key_heads: int, head_norm: Tensor | None, epsilon: float, cos: Tensor, signed_sin: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries and keys after their norm and RoPE, and values, from tokens × all their heads × head size."""
-    turning, value = qkv.split([qkv.shape[1] - key_heads, key_heads], 1)
-    if head_norm is not None:
-        turning = rms_norm(turning, head_norm, epsilon)
-    turned = (turning * cos).addcmul_(turning.roll(qkv.shape[2] // 2, dims=-1), signed_sin)
-    query, key = turned.split([turned.shape[1] - key_heads, key_heads], 1)
-    return query, key, value
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:

@@ -15,10 +15,9 @@ from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.findings import Finding, tried
-from cl_sweep.model.decoder import why_not_packed
 from cl_sweep.model.device import choose_device, deterministic_kernels, driver_and_build, unused_gpu_warning
 from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
-from cl_sweep.model.learner import Learner
+from cl_sweep.model.learner import Learner, why_plain
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.build import build_encoder, build_learner
@@ -70,9 +69,9 @@ class Trial:
 
     def _compare(self) -> str | Finding:
         plain, compute = self.learner, self.settings.compute
-        if compute.path == "plain" or why_not_packed(plain.adapter.model.config):
+        if reason := why_plain(compute, plain.adapter.model.config):
             self.learner = _with(plain, compute)
-            return Finding("note", f"not used, so the runs are slower: {self.learner.why_plain}")
+            return Finding("note", f"not used, so the runs are slower: {reason}")
         # Short ones, since the plain path keeps logits for every token.
         short = sorted(self.tasks[0].train[: 4 * COMPARED_EXAMPLES], key=lambda item: item.length)
         comparison = Comparison(plain, short[:COMPARED_EXAMPLES])
