@@ -16,6 +16,7 @@ import cl_sweep
 from cl_sweep.cli import main
 from cl_sweep.model.gpu_attention import PaddedAttention, VarlenAttention
 from cl_sweep.model.graphs import Graphs
+from cl_sweep.model.packing import bucket
 from cl_sweep.model.shelf import Shelf
 from cl_sweep.train.rounding import Comparison
 
@@ -169,6 +170,12 @@ def test_frozen_layers_decode_as_the_whole_model_does_and_keep_no_keys(folders, 
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) == size > 0
 
 
-def test_doctor_passes(study, capsys, graphs_at_once):
-    assert main(["doctor", *study.arguments(*ON_GPU)]) == 0
-    assert "the same numbers as without them" in capsys.readouterr().out
+@pytest.mark.parametrize("deterministic", ["false", "true"])
+def test_doctor_passes(study, capsys, graphs_at_once, deterministic):
+    assert main(["doctor", *study.arguments("compute.device=auto", f"compute.deterministic={deterministic}")]) == 0
+    output = capsys.readouterr().out
+    assert "of the GPU's" in output and "the same numbers as without them" in output
+
+
+def test_sizes_are_rounded_up_by_a_step_or_an_eighth():
+    assert [bucket(size, 128) for size in (1, 128, 129, 2048, 2049, 4097)] == [128, 128, 256, 2048, 2304, 4608]
