@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint bench bench-gpu bench-ops gpu-pack gpu-check constraints
+.PHONY: setup demo test lint bench bench-gpu bench-ops gpu-pack gpu-check checksums constraints
 
 setup: $(READY)
 
@@ -16,7 +16,7 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/python -m cl_sweep experiment=demo launcher=local $(ARGS)
-	$(BIN)/python analysis/make_tables.py outputs/demo --report
+	$(BIN)/python analysis/make_tables.py outputs/demo --report --brief
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
@@ -41,6 +41,10 @@ gpu-pack: $(READY)
 # With the machine's own Python, since nothing can be installed there.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# After an edit to a built-in method or schedule. If its results change, raise its `version` too.
+checksums: $(READY)
+	$(BIN)/python -m cl_sweep.train.code_checksums
 
 # Pins what is installed now. Without its build suffix, the pin of torch fits CPU and CUDA builds alike.
 constraints:

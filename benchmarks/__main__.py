@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from benchmarks.sample import plan
 from benchmarks.shares import measure_profile
 from benchmarks.streams import STREAMS, measure_run, measure_streams
 from cl_sweep.errors import UserError
-from cl_sweep.model.device import choose_device
+from cl_sweep.model.device import choose_device, gpu_kernels
 from cl_sweep.provenance import library_versions
 
 PARTS = ("compare", "streams", "frozen", "growth", "methods", "profile", "options", "run")
@@ -57,16 +58,18 @@ def main() -> None:
         if "compare" in parts:
             train_batches, score_batches, score_batch_size = (60, 2, 250) if options.gpu else (2, 2, 16)
             compare(plan(*overrides), train_batches, score_batches, score_batch_size, options.rounds)
-        if "streams" in parts:
-            measure_streams(overrides, options.stream or STREAMS, repeats=10 if options.gpu else 1, project=options.gpu)
-        if "frozen" in parts:
-            measure_frozen_layers(overrides)
-        if "growth" in parts:
-            measure_growth()
-        if "methods" in parts:
-            measure_methods(overrides, steps=48 if options.gpu else 16)
-        if "profile" in parts:
-            measure_profile(plan(*overrides))
+        with gpu_kernels(run.settings.compute.deterministic) if device.type == "cuda" else nullcontext():
+            if "streams" in parts:
+                repeats = 10 if options.gpu else 1
+                measure_streams(overrides, options.stream or STREAMS, repeats, project=options.gpu)
+            if "frozen" in parts:
+                measure_frozen_layers(overrides)
+            if "growth" in parts:
+                measure_growth()
+            if "methods" in parts:
+                measure_methods(overrides, steps=48 if options.gpu else 16)
+            if "profile" in parts:
+                measure_profile(plan(*overrides))
         if "options" in parts:
             compare_options(overrides, steps=24 if options.gpu else 2, scored=160 if options.gpu else 16)
         if "run" in parts:

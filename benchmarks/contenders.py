@@ -53,17 +53,19 @@ class Ours:
     def train(self, sample: Sample) -> float:
         optimizer, size = self.learner.new_optimizer(), self.settings.batch_size
         starts = range(0, len(sample.shuffled), size)
-        for step, start in enumerate(starts, 1):
-            lr = self.settings.lr_at(step, len(starts))
-            loss, gradient = self.learner.gradient(sample.shuffled[start : start + size], dropout_seed=step)
-            self.learner.update(loss, gradient, optimizer, lr)
+        with self.learner.kernels():
+            for step, start in enumerate(starts, 1):
+                lr = self.settings.lr_at(step, len(starts))
+                loss, gradient = self.learner.gradient(sample.shuffled[start : start + size], dropout_seed=step)
+                self.learner.update(loss, gradient, optimizer, lr)
         return 0.0
 
     def score(self, sample: Sample) -> dict[str, str]:
         outputs: dict[str, str] = {}
         for rows in scoring_batches(sample.shuffled, self.learner.score_tokens):
             batch = [sample.shuffled[row] for row in rows]
-            outputs.update(zip((example.id for example in batch), self.learner.generate(batch), strict=True))
+            with self.learner.kernels():
+                outputs.update(zip((example.id for example in batch), self.learner.generate(batch), strict=True))
         return outputs
 
 
@@ -82,6 +84,7 @@ class UsualStack:
         self.name, self.settings, lora = name, run.settings, run.settings.lora
         self.scoring_batch = USUAL_SCORING_BATCH if name == USUAL else tuned_scoring_batch
         self.device = choose_device(run.settings.compute.device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # as ours does, or each new shape would cost it a plan
         self.precision = choose_precision(run.settings.model.precision, self.device)
         if run.settings.compute.threads:
             torch.set_num_threads(run.settings.compute.threads)

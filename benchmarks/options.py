@@ -8,10 +8,9 @@ from benchmarks.contenders import OURS, USUAL, Contender, make_contender
 from benchmarks.sample import encoded_tasks, plan, scoring_sample, training_sample, warm_ups
 from cl_sweep.console import aligned
 from cl_sweep.data.encoding import EncodedTask
-from cl_sweep.model.device import deterministic_kernels
 from cl_sweep.store.planned import PlannedRun
 
-OPTIONS = ("compute.cuda_graphs=false", "compute.deterministic=true")
+OPTIONS = ("compute.cuda_graphs=false", "compute.deterministic=false")
 TRAINER = "Trainer with PEFT"
 
 
@@ -25,11 +24,9 @@ def compare_options(overrides: Sequence[str], steps: int, scored: int) -> None:
     scoring = training.copy()
     # Scoring comes first, while all have the same weights, and so decode the same tokens.
     for task, name in product(tasks, runs):
-        with deterministic_kernels(runs[name].settings.compute.deterministic):
-            scoring[name] += _scoring_seconds(contenders[name], task, scored)
+        scoring[name] += _scoring_seconds(contenders[name], task, scored)
     for task, name in product(tasks, runs):
-        with deterministic_kernels(runs[name].settings.compute.deterministic):
-            training[name] += _training_seconds(contenders[name], task, steps, runs[name], name == TRAINER)
+        training[name] += _training_seconds(contenders[name], task, steps, runs[name], name == TRAINER)
     rows = [["", "a step, ms", "times as fast", "scoring an example, ms", "times as fast"]]
     for name in runs:
         rows.append([name])

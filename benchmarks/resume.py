@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.sample import plan
 from cl_sweep.store.differences import first_difference
 
-SETTINGS = ["method=gate", "compute.deterministic=true", "clock.calibration_steps=4"]
+SETTINGS = ["method=gate", "clock.calibration_steps=4"]
 SETTINGS += ["train.limit=128", "train.epochs=3", "eval.limit=32"]
 
 

@@ -5,10 +5,18 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from rich.console import Console
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self._buffer.clear()
+        _discard(sys.stdout)
+
+
+console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class ConsoleHandler(logging.Handler):
@@ -19,7 +27,7 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno >= logging.ERROR:
-            print(f"{self.prefix}Error: {message}", file=sys.stderr, flush=True)
+            show(f"{self.prefix}Error: {message}", file=sys.stderr)
         elif record.levelno >= logging.WARNING:
             console.print(f"{self.prefix}Warning: {message}", style="yellow")
         elif record.levelno >= logging.INFO:
@@ -36,16 +44,16 @@ def log_to_console(prefix: str = "") -> None:
     logging.getLogger("hydra").setLevel(logging.CRITICAL)  # it logs the errors that it also raises
 
 
-def show(text: str = "", end: str = "\n") -> None:
-    """For a command with files yet to write: if its reader leaves, as `head` does, older files must not stay."""
+def show(text: object = "", end: str = "\n", file: TextIO | None = None) -> None:
+    """If the reader leaves, as `head` does, the command goes on: it may have runs to make or files to write."""
     try:
-        print(text, end=end, flush=True)
+        print(text, end=end, file=file, flush=True)
     except BrokenPipeError:
-        discard_output()
+        _discard(file or sys.stdout)
 
 
-def discard_output() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _discard(output: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
 
 
 def aligned(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:

@@ -42,4 +42,6 @@ def explain(error: Exception) -> str:
         return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
     if is_out_of_memory(error):
         return "Out of memory, even for one example at a time. Lower data.max_input_tokens, or use a smaller model."
+    if "does not have a deterministic implementation" in str(error):
+        return f"{str(error).split()[0]} is not deterministic on a GPU. Avoid it, or set compute.deterministic=false."
     return f"{type(error).__name__}: {first_line(error)}."

@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -23,6 +24,10 @@ def code_version() -> str:
     for path in source_files():
         checksum.update(path.relative_to(PACKAGE).as_posix().encode() + b"\0" + path.read_bytes())
     return f"{__version__}+{checksum.hexdigest()[:12]}"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 @cache

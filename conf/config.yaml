@@ -36,9 +36,11 @@ model:
 lora:
   layers: null
 
-# Here and in `data`, null is the stream's own.
 eval:
+  # A task with longer answers than max_new_tokens gets room for them. A max_new_tokens that you type turns it off.
+  fit_answers: false
   references: best
+  # Here and in `data`, null is the stream's own.
   normalize: null
 
 data:
@@ -64,7 +66,7 @@ compute:
   score_tokens: null
   reuse_first_task: true
   cuda_graphs: true
-  deterministic: false
+  deterministic: true
   gradient_checkpointing: false
   frozen_cache_gb: 20
 

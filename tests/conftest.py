@@ -40,8 +40,8 @@ def compose_our_own_files_once():
     """Hydra takes a quarter of a second for each choice of groups, and conf/ does not change under the tests."""
     start, merged = Composer.__init__, {}
 
-    def start_with_what_is_known(composer, config_dirs=(), config_name=None):
-        start(composer, config_dirs, config_name)
+    def start_with_what_is_known(composer, config_dirs=(), config_name=None, command=""):
+        start(composer, config_dirs, config_name, command)
         if not (config_dirs or config_name):
             composer._merged = merged.setdefault(Path.cwd(), {})
 

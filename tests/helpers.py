@@ -31,6 +31,24 @@ LEARNS = (
 )
 
 
+def as_released(arguments):
+    """A released command, with the steps of CHANGELOG.md that keep it the same run."""
+    words = arguments.split()
+    kept = ["probe.source=memory", "eval.fit_answers=false"]
+    if {"method=gate", "method.match=gate"} & set(words):
+        kept.append("method.compares=s")
+    if "schedule=gate" in words:
+        kept.append("schedule.compares=s")
+    if {"method=ewc", "method=subclasses"} & set(words):
+        kept.append("method.strength=1000")
+    if "method=agem" in words:
+        kept.append("method.projects=gradient")
+    if "recipe=demo" in words:
+        kept += ["lora.layers=null", "train.limit=320", "train.epochs=1", "eval.limit=100"]
+        kept += ["memory.fraction=0.05", "replay.closing=false"]
+    return [*kept, *words]
+
+
 def options_in(group):
     return {path.stem for path in (ROOT / "conf" / group).glob("*.yaml")}
 

@@ -252,6 +252,7 @@ def test_mir_with_as_many_candidates_as_samples_is_random_replay(run_of):
 
 def test_sure_against_values_worked_on_paper():
     sure = Sure()
+    sure.task = stage(steps=1250)  # as long as the paper's decay needs
     sure.slow = t(0)
     for _ in range(200):
         sure.follow(t(1))
@@ -265,6 +266,14 @@ def test_sure_against_values_worked_on_paper():
     assert [item.id for item in sure.memory] == ["1", "3"]
     joining = sure.remember(model, second)
     assert [item.id for item in (*sure.memory, *joining)] == ["1", "new1"]
+
+
+@pytest.mark.parametrize(("steps", "decay", "weight"), [(40, None, 0.1), (3, None, 1), (40, 0.995, 0.005)])
+def test_sures_average_spans_a_quarter_of_a_short_task(steps, decay, weight):
+    sure = Sure(decay)
+    sure.task, sure.slow = stage(steps), t(0)
+    sure.follow(t(1))
+    assert sure.slow.item() == pytest.approx(weight)
 
 
 def test_sures_slow_adapter_is_evaluated_and_never_feeds_back(run_of):

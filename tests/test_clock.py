@@ -138,8 +138,9 @@ def test_perf_is_the_drop_and_never_a_gain():
     assert (decisions[31].trace["cue_perf"], decisions[39].trace["cue_perf"]) == (0, 0.375)
 
 
-def test_the_gate_matches_autograd_and_torchs_adam():
-    draw, gate = random.Random(0), Gate(2, "weights", 0.05)
+@pytest.mark.parametrize("compares", ["z", "s"])
+def test_the_gate_matches_autograd_and_torchs_adam(compares):
+    draw, gate = random.Random(0), Gate(2, "weights", 0.05, compares=compares)
     raw = torch.tensor([0, *[math.log(math.expm1(2))] * 2], dtype=torch.float64, requires_grad=True)
     optimizer = torch.optim.Adam([raw], lr=0.05)
     for at in range(60):
@@ -147,8 +148,9 @@ def test_the_gate_matches_autograd_and_torchs_adam():
         pushes, drift = [min(max(score, 0), 3) for score in scores], draw.uniform(0, 2)
         gate.learn(ProbeStep(*(dict(zip(("kl", "perf"), pair, strict=True)) for pair in (scores, pushes)), drift, 9))
         loss = ((torch.nn.functional.softplus(raw[1:]) * raw.new_tensor(pushes) - drift) ** 2).sum()
-        if scores[0] != scores[1]:
-            loss += torch.nn.functional.binary_cross_entropy(raw[0].sigmoid(), raw.new_tensor(scores[0] > scores[1]))
+        kl, perf = pushes if compares == "z" else scores
+        if kl != perf or compares == "z":
+            loss += torch.nn.functional.binary_cross_entropy(raw[0].sigmoid(), raw.new_tensor(kl > perf))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

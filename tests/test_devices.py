@@ -4,9 +4,11 @@ import os
 
 import pytest
 import torch
+import transformers
 from helpers import example, refusal, write
 from models import learner_for, save_model
 
+import cl_sweep
 from cl_sweep.train.loop import Runner
 
 
@@ -60,15 +62,27 @@ def test_after_running_out_of_memory_the_cache_shrinks_and_the_size_is_remembere
     assert sizes[10:] == [4, 4]  # more of the shorter ones fit
 
 
-def test_deterministic_kernels_are_on_for_the_run_alone(study, monkeypatch):
+@pytest.mark.gpu
+@pytest.mark.parametrize(("typed", "expected"), [((), True), (("compute.deterministic=false",), False)])
+def test_a_gpu_is_deterministic_by_default_and_for_the_run_alone(study, monkeypatch, gpu, typed, expected):
     advance, seen = Runner.advance, set()
 
     def watching(runner):
-        seen.add(torch.are_deterministic_algorithms_enabled())
+        seen.add((torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.cudnn_sdp_enabled()))
         advance(runner)
 
-    plain = study.run("method=gate", "study=plain")
     monkeypatch.setattr(Runner, "advance", watching)
-    run = study.run("method=gate", "compute.deterministic=true")
-    assert seen == {True} and not torch.are_deterministic_algorithms_enabled()
-    assert run.result["provenance"]["deterministic"] and run.essence() == plain.essence()
+    run = study.run("method=none", "train.limit=4", "compute.device=cuda", *typed)
+    assert seen == {(expected, False)} and run.result["provenance"]["deterministic"] == expected
+    assert torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+
+
+def test_loading_a_model_leaves_the_callers_process_as_it_is(study, monkeypatch, device):
+    def settings():
+        logging = transformers.logging
+        return torch.backends.cuda.cudnn_sdp_enabled(), logging.get_verbosity(), logging.is_progress_bar_enabled()
+
+    before, run = settings(), study.run("method=none", "train.limit=4")
+    monkeypatch.setattr("cl_sweep.model.allocator.ctypes", None)
+    assert len(cl_sweep.load_model(run.path, device=device).generate(["A"], 2)) == 1
+    assert settings() == before == (True, transformers.logging.WARNING, True)

@@ -44,6 +44,38 @@ def test_a_rows_instruction_is_cut_with_its_input(model, text, changes, prompt):
     assert item.shared < len(item.prompt)
 
 
+def test_the_decoding_limit_follows_a_tasks_answers_within_the_context(model):
+    def rows(*lengths):
+        return tuple(TextExample(str(length), "Q", ("a" * (length - 1),)) for length in lengths)  # and a space
+
+    def limits(train, scored, context=None, **changes):
+        encoder = Encoder(load_tokenizer(model), 24, 10, context)
+        encoder.fits_answers = True
+        task = encoder.encode_task(task_of("", "", train=rows(*train), scored=rows(*scored), **changes))
+        return [{row.max_new_tokens for row in part} for part in (task.train, task.scored)]
+
+    assert limits([3, 10], [10]) == limits([3, 30], [40], metric="choice") == [{10}, {10}]
+    assert limits([3, 20], [5]) == [{22}, {22}]
+    assert limits([3], [5, 40]) == [{10}, {42}]  # the evaluated answers have no say in a probe's limit
+    assert limits([3], [40], context=len("Do it.\nQ\nAnswer:") + 41) == [{10}, {41}]
+
+
+@pytest.mark.parametrize(("answer", "is_new"), [("word " * 3, False), ("word " * 9, True)])
+def test_long_answers_make_a_new_run_without_a_warning_unless_the_limit_is_typed(study, tmp_path, answer, is_new):
+    rows = [{"input": f"row {at}", "output": f"{answer}{at}"} for at in range(40)]
+    write(tmp_path / "tasks" / "t" / "train.jsonl", as_lines(rows))
+    own = (
+        "stream=files",
+        f"stream.path={tmp_path / 'tasks'}",
+        "stream.tasks.t.metric=rouge_l",
+        "method=none",
+        "train.limit=4",
+    )
+    assert (hash_of(*own) != hash_of(*own, "eval.max_new_tokens=32")) == is_new
+    assert not study.run(*own).result["warnings"]
+    assert bool(study.run(*own, "eval.max_new_tokens=32", "study=typed").result["warnings"]) == is_new
+
+
 def test_the_advice_for_a_prompt_beyond_the_context_can_work(model):
     encoder = Encoder(load_tokenizer(model), 100, 8, context=64)
     with pytest.raises(UserError, match=r"lower data\.max_input_tokens"):

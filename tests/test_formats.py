@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, clock_settings, hash_of, plan, runner_for, write, write_plugin
+from helpers import ROOT, as_released, clock_settings, hash_of, plan, runner_for, write, write_plugin
 from interruptions import stopping_at
 
 from cl_sweep.cli import main
@@ -15,7 +15,7 @@ from cl_sweep.train.checkpoint import load_state
 from cl_sweep.train.format1 import restore_format_1
 
 FORMATS = ROOT / "tests" / "formats"
-STORED_RUN = ("method=gate", "eval.limit=1")
+STORED_RUN = as_released("method=gate eval.limit=1")
 
 
 def layout(value):
@@ -36,7 +36,9 @@ def released(version, kind):
 def test_released_settings_keep_their_hashes():
     """If this fails after adding a key, enter the key in LATER_KEYS."""
     for arguments, expected in (released(1, "hashes") | released(2, "hashes") | released(3, "hashes")).items():
-        assert hash_of(*arguments.replace("EXAMPLES", str(ROOT / "docs" / "examples")).split()) == expected, arguments
+        assert hash_of(*as_released(arguments.replace("EXAMPLES", str(ROOT / "docs" / "examples")))) == expected, (
+            arguments
+        )
 
 
 def test_a_stored_run_is_skipped_listed_rescored_and_drawn(study, capsys):
@@ -70,7 +72,8 @@ def stopped_runs():
 def test_a_run_that_a_release_stopped_ends_as_it_did_there_undisturbed(study, capsys, archive, expected, resumed):
     if resumed:
         shutil.unpack_archive(archive, study.output_dir / "default")
-    run = study.run(*(word.replace("PLUGIN", str(FORMATS / "1" / "plugin")) for word in expected["arguments"].split()))
+    words = as_released(expected["arguments"]) if archive.parts[-3] < "4" else expected["arguments"].split()
+    run = study.run(*(word.replace("PLUGIN", str(FORMATS / "1" / "plugin")) for word in words))
     result = run.result
     assert ("Resuming at" in capsys.readouterr().out) == resumed
     for key in ("hash", "scores", "warnings"):
@@ -103,6 +106,8 @@ def test_a_checkpoints_layout_changes_only_with_the_format_version(study, tmp_pa
 def test_the_keys_of_a_released_methods_parts_still_work(released, same):
     first, second, default = (hash_of("data.holdout=8", *text.split()) for text in (released, same, same.split()[0]))
     assert first == second != default
+    first, second = (plan("data.holdout=8", *text.split())[0].resolved for text in (released, same))
+    assert first == second  # which is what config.yaml holds
 
 
 def test_a_format_1_penalty_that_builds_on_its_saved_state_resumes(study, tmp_path):

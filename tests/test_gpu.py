@@ -22,7 +22,7 @@ from cl_sweep.train.rounding import Comparison
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
-ON_GPU = ("compute.device=cuda", "compute.deterministic=true")
+ON_GPU = ("compute.device=cuda",)
 SHORT = (*ON_GPU, "stream.orders=[[mood,place]]", "train.limit=8", "memory.fraction=0.3", "eval.limit=2")
 PROMPT = ["How is the mood?\nThe happy owl.\nAnswer:"]
 

@@ -14,6 +14,7 @@ from models import outputs_in_plain_peft
 
 from cl_sweep.methods.agem import project
 from cl_sweep.methods.derpp import DerPlusPlus
+from cl_sweep.methods.ewc import Ewc
 from cl_sweep.methods.interface.memory import Memory
 from cl_sweep.methods.olora import OLora
 from cl_sweep.model.layer import Layer
@@ -39,6 +40,28 @@ def test_agems_step_never_opposes_the_memory(pairs):
     assert project(new, old) @ old >= -1e-4
 
 
+@pytest.mark.parametrize(("projects", "holds"), [("step", True), ("gradient", False)])
+def test_agems_guarantee_holds_under_adamw_only_for_the_projected_step(study, monkeypatch, projects, holds):
+    runner = advance_to(runner_for(study, *LEARNS, "method=agem", f"method.projects={projects}"), 1)
+    gradient, gradients, rises = runner.model.gradient, [], []
+    monkeypatch.setattr(runner.model, "gradient", lambda batch: gradients.append(gradient(batch)) or gradients[-1])
+    for _ in range(20):
+        before = runner.model.weights.detach().clone()
+        runner.advance()
+        rises.append(torch.cosine_similarity(runner.model.weights.detach() - before, gradients[-1], dim=0))
+    assert (max(rises) < 1e-4) == holds
+
+
+def test_ewcs_default_does_not_vanish_with_the_fisher():
+    heart = torch.tensor([1e-12, 3e-12])  # the Fisher of a task that is learned by heart
+    penalties = []
+    for strength in (None, 1000):
+        ewc, model = Ewc(strength), SimpleNamespace(fisher=lambda examples: heart, weights=torch.zeros(2))
+        ewc.begin_task(model, replace(stage(steps=100), previous_examples=[example()]))
+        penalties.append(ewc.penalty_at(torch.tensor([0.1, 0.0])).item())  # 100 steps of 1e-3
+    assert penalties == pytest.approx([300 / 2 * 0.25, 1000 / 2 * 1e-14], rel=1e-5, abs=0)
+
+
 def test_agem_is_plain_until_it_has_a_memory_and_pays_for_its_second_gradient(runs):
     agem, none = runs["agem"], runs["none"]
     assert agem.losses[:10] == none.losses[:10] and agem.adapter != none.adapter
@@ -48,8 +71,9 @@ def test_agem_is_plain_until_it_has_a_memory_and_pays_for_its_second_gradient(ru
 
 def test_derpps_logit_loss_against_a_value_worked_on_paper():
     derpp, item = DerPlusPlus(), example()
-    derpp.stored_logits[item] = torch.tensor([[2.0, 0.0, -1.0]])
-    assert derpp.strength * derpp.logit_loss(torch.tensor([[1.0, 0.0, 1.0]]), item).item() == pytest.approx(0.5)
+    derpp.stored_logits[item], model = [[2.0, 0.0, -1.0]], SimpleNamespace(logits_from=torch.tensor)
+    loss = derpp.logit_loss(model, torch.tensor([[1.0, 0.0, 1.0]]), item)
+    assert derpp.strength * loss.item() == pytest.approx(0.5)
 
 
 def reservoir(capacity, names, random):
@@ -57,7 +81,7 @@ def reservoir(capacity, names, random):
     derpp.memory, derpp.task = Memory(1, [stage(capacity), stage()]), SimpleNamespace(random=random)
     for step, name in enumerate(names):
         derpp.offer([example(name=name)], step)
-        derpp.store_logits(SimpleNamespace(logits=list))
+        derpp.store_logits(SimpleNamespace(features=list))
     assert derpp.stored_logits == {item: item for item in derpp.memory}
     return [item.id[0] for item in derpp.memory]
 
@@ -93,6 +117,7 @@ def test_ewc_at_strength_0_is_none_bit_for_bit(runs, study):
 def test_derpps_gradient_is_that_of_its_loss_and_its_logits_are_not_refreshed(study, monkeypatch):
     runner = advance_to(runner_for(study, "method=derpp", "memory.fraction=0.125", "lora.dropout=0"), 1)
     learner, memory, stored = runner.learner, list(runner.memory), dict(runner.method.stored_logits)
+    assert {features.shape[-1] for features in stored.values()} == {64}  # the model's width, not its vocabulary
     assert len(memory) == 4  # one batch, so both draws are the whole memory
 
     def logits(batch):

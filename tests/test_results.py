@@ -47,9 +47,10 @@ def test_the_lab_studies_are_whole(rebuilt):
 
 
 @pytest.mark.parametrize(("study", "has_frozen_layers"), [("lab_timing", True), ("forecast", False)])
-def test_costs_warn_against_seconds_where_runs_share_a_cache(rebuilt, study, has_frozen_layers):
+def test_seconds_that_may_hold_a_caches_filling_are_not_shown(rebuilt, study, has_frozen_layers):
     costs = (rebuilt / study / "costs.md").read_text(encoding="utf-8")
-    assert ("compare tokens and not seconds" in costs) == has_frozen_layers
+    assert "Training s" in costs
+    assert pd.read_csv(rebuilt / study / "costs.csv")["train_seconds"].isna().all() == has_frozen_layers
 
 
 def test_the_docs_show_rows_that_the_runs_give(rebuilt):

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import LEARNS, ROOT, Study, plan, refusal, write
+from helpers import LEARNS, ROOT, Study, as_released, plan, refusal, write
 from interruptions import run_in_pieces, run_until, start, stop_after
 
 from cl_sweep.cli import main
@@ -156,7 +156,7 @@ DAMAGE = {
 )
 def test_a_run_does_not_go_on_with_a_hole_but_does_once_that_is_restored(study, capsys, version, fault):
     stored = ROOT / "tests" / "formats" / version
-    arguments = json.loads((stored / "stopped.json").read_text())["ewc"]["arguments"].split()
+    arguments = as_released(json.loads((stored / "stopped.json").read_text())["ewc"]["arguments"])
     shutil.unpack_archive(stored / "stopped" / "ewc.zip", study.output_dir / "default")
     name, damage = DAMAGE[fault]
     damage(folder_of(study).path / name)

@@ -128,6 +128,33 @@ def test_each_task_and_its_replay_have_their_own_optimiser_and_rate(study, monke
     assert {lr for optimizer, lr, _ in replaying if optimizer in (optimizers[2], optimizers[4])} == {0.003}
 
 
+def test_default_probes_are_training_rows_that_are_kept_and_never_trained_on_again(study, monkeypatch):
+    runner, trained = runner_for(study, "method=derpp", "schedule=gate", "memory.fraction=0.25"), []
+    gradient = runner.learner.gradient
+    monkeypatch.setattr(
+        runner.learner, "gradient", lambda batch, *rest: trained.extend(batch) or gradient(batch, *rest)
+    )
+    for at in (1, 2):
+        probes = advance_to(runner, at).stage.probes
+        assert Counter(probe.task for probe in probes) == dict.fromkeys(runner.stage.earlier, 8 // at)
+        assert set(probes) <= set(runner.tasks[0].train + runner.tasks[1].train)
+        trained.clear()
+        advance_to(runner, at, "end")
+        assert trained and not {probe.prompt for probe in probes} & {example.prompt for example in trained}
+    assert runner.record.examples_kept == runner.memory.capacity + 8
+
+
+def test_a_memory_of_all_rows_leaves_only_replayed_probes_and_says_so(study):
+    result = study.run("memory.fraction=1", "train.limit=8").result
+    assert result["schedule"]["probe_steps"] and "The probes of place are replayed" in result["warnings"][0]
+
+
+def test_the_performance_cue_moves_the_clock_by_default(study):
+    runs = study.sweep(*LEARNS, "probe.interval=2", "method=baseline,fixed", "cue=perf", "lambda=2,4")
+    assert len({repr(run.result["replays"]) for run in runs}) == 3
+    assert all(run.result["schedule"]["moved_the_clock"]["perf"] for run in runs[1:])
+
+
 @pytest.mark.parametrize("source", ["memory", "heldout"])
 def test_probes_come_from_old_tasks_train_files(study, source):
     runner = runner_for(study, f"probe.source={source}", "data.holdout=6", "memory.fraction=0.5")

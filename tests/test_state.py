@@ -128,7 +128,7 @@ RELEASED = {
 
 def test_a_methods_attributes_of_every_kind_come_back(study, tmp_path, monkeypatch, device):
     arguments = write_plugin(tmp_path, KEEPS_EVERYTHING, "_target_: my_method.Mine\nmemory: ${memory}")
-    arguments += ("compute.score_tokens=160", f"compute.device={device}", "compute.deterministic=true")
+    arguments += ("compute.score_tokens=160", f"compute.device={device}")
     whole, resumed = study.run(*arguments, "study=whole"), run_in_pieces(study, monkeypatch, arguments, 3)
     assert resumed.trace == whole.trace and resumed.predictions == whole.predictions
     assert resumed.tokens == whole.tokens

@@ -215,3 +215,20 @@ def test_a_users_method_offers_a_grid_that_is_no_part_of_its_runs(study, tmp_pat
 def test_bad_input(study, capsys, arguments, words):
     assert words in refusal(capsys, ["tune", *study.arguments("method=none", *arguments.split())])
     assert not study.output_dir.exists()
+
+
+def test_a_second_stream_keeps_the_first_ones_ranking_and_winner(study, capsys):
+    grid = ("method=none", "train.limit=4", "--holdout", "2")
+    for more in (("train.lr=1e-3,1e38",), ("train.lr=2e-3,1e38", "stream.name=other"), ("train.lr=1e-3,1e38",)):
+        assert main(["tune", *study.arguments(*grid, *more)]) == 0
+    assert "Move them out" not in capsys.readouterr().out
+    kept = (study.output_dir / "tuned" / "tuning" / "none.txt").read_text()
+    assert kept.count("== demo, ") == kept.count("== other, ") == 1 and kept.count("diverged") == 2
+
+
+def test_a_setting_that_fails_twice_alike_loses(study, scripted, capsys):
+    scores, _ = scripted
+    scores |= {("holdout", 1e-3): 50, ("dev", 1e-3): 40}
+    arguments = ["tune", *study.arguments("method=none", "train.lr=1e-3,2e-3")]
+    assert [main(arguments), main(arguments)] == [1, 0]
+    assert "train.lr=0.002 is left out, as it failed twice: Out of memory." in capsys.readouterr().out

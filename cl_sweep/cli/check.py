@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cl_sweep.cli.settings import grid_of, parse, settings_parser
+from cl_sweep.console import show
 from cl_sweep.sweep.grid import Point
 from cl_sweep.sweep.plan import plan_runs
 from cl_sweep.train.parts import build_parts
@@ -45,18 +46,18 @@ def main(arguments: list[str]) -> int:
 
 def _check(point: Point) -> bool:
     parts = build_parts(point.settings.method)
-    print(f"Checking {parts.label}", flush=True)
+    show(f"Checking {parts.label}")
     if unknown := parts.unknown_hooks():
-        print("\n".join(f"  FAILED  {message}" for message in unknown), flush=True)
+        show("\n".join(f"  FAILED  {message}" for message in unknown))
         return False
-    print("  ok      every hook is known", flush=True)
+    show("  ok      every hook is known")
 
     from cl_sweep.train.check import findings  # the first import of torch
 
     passed = True
     with _quietly():
         for finding in findings(plan_runs([point], download=True)[-1]):
-            print(finding, flush=True)
+            show(finding)
             passed &= not finding.failed
     return passed
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from cl_sweep.cli.dispatch import COMMANDS
 from cl_sweep.cli.settings import composer_of, settings_parser
+from cl_sweep.console import show
 from cl_sweep.errors import UserError
 from cl_sweep.sweep.compose import Composer
 from cl_sweep.sweep.config_files import PRIMARY, explained
@@ -33,7 +34,7 @@ def _suggest(arguments: list[str], line: str) -> None:
     start, _, word = line[: int(os.environ.get("COMP_POINT") or len(line))].rpartition(" ")
     words = shlex.split(start)[1:]
     if not words:
-        print("".join(f"{command}\n" for command in COMMANDS if command.startswith(word)), end="")
+        show("".join(f"{command}\n" for command in COMMANDS if command.startswith(word)), end="")
     elif words[0] in ("tables", "export") or words[-1] in BEFORE_A_PATH:
         return  # the shell then offers files
     if word.startswith("-"):

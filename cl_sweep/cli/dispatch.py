@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from cl_sweep.console import discard_output, log_to_console
+from cl_sweep.console import log_to_console, show
 from cl_sweep.errors import UserError, did_you_mean, explain
 
 log = logging.getLogger(__name__)
@@ -19,14 +19,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         command, arguments = _split(list(sys.argv[1:] if argv is None else argv))
         # Imported here, so that each command loads only the libraries that it needs.
         return import_module(f"cl_sweep.cli.{command}").main(arguments)
-    except BrokenPipeError:  # as in `status | head`
-        discard_output()
-        return 1
+    except BrokenPipeError:  # Hydra prints its completions itself
+        return 0
     except (UserError, OSError) as error:
         log.error("%s", explain(error))
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        show(end="")  # what is still buffered, such as --help
 
 
 def _split(words: list[str]) -> tuple[str, list[str]]:

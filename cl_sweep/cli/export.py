@@ -13,7 +13,7 @@ from cl_sweep.report.folders import read_folders
 from cl_sweep.report.withholding import public_result, public_trace
 from cl_sweep.store.folder import RunFolder, find_runs
 
-RENAMED = {"tags": None, "label": None}  # what a later command may change
+RENAMED = {"tags": None, "label": None, "relabelled": None}  # what a later command may change
 LOCAL_PATH = re.compile(r'"(~?/[^"]+)"')
 
 

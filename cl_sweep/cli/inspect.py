@@ -8,7 +8,7 @@ from typing import Any
 
 from cl_sweep.cli.settings import grid_of, parse, settings_parser
 from cl_sweep.config.run import RunSettings
-from cl_sweep.console import counted
+from cl_sweep.console import counted, show
 from cl_sweep.data.audit import stream_warnings, task_warnings
 from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
@@ -45,11 +45,11 @@ def main(arguments: list[str]) -> int:
 
 
 def _audit_stream(settings: RunSettings, tasks: Sequence[TextTask]) -> None:
-    print(f"Stream {settings.stream.name}: {counted(len(tasks), 'task')}, as recipe={settings.recipe} reads them")
+    show(f"Stream {settings.stream.name}: {counted(len(tasks), 'task')}, as recipe={settings.recipe} reads them")
     for number, order in enumerate(settings.stream.orders, 1):
-        print(f"  order {number}: {', '.join(order)}")
+        show(f"  order {number}: {', '.join(order)}")
     for warning in stream_warnings(settings):
-        print(f"  warning: {warning}")
+        show(f"  warning: {warning}")
     try:
         folder = fetch_tokenizer(settings.model, settings.data.cache)
     except UserError as error:
@@ -69,9 +69,9 @@ def _audit_stream(settings: RunSettings, tasks: Sequence[TextTask]) -> None:
 
 
 def _show(task: TextTask, lines: list[tuple[str, str]], warnings: Iterable[str]) -> None:
-    print(f"\n{task.name}")
+    show(f"\n{task.name}")
     for name, text in [*lines, *(("warning", warning) for warning in warnings)]:
-        print(f"  {name:<10}" + text.replace("\n", "\n" + " " * 12))
+        show(f"  {name:<10}" + text.replace("\n", "\n" + " " * 12))
 
 
 def _describe_rows(task: TextTask, settings: RunSettings) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 from cl_sweep.cli.completion import complete
 from cl_sweep.cli.settings import composer_of, config_dirs, parse, settings_parser, warned
 from cl_sweep.cli.views import INFO, config_text, show_info
+from cl_sweep.console import show
 from cl_sweep.errors import UserError
 from cl_sweep.sweep.grid import expand
 from cl_sweep.sweep.launch import launch, prepare
@@ -49,7 +50,7 @@ def main(arguments: list[str]) -> int:
         show_info(composer, grid.points[0], options.info)
     elif options.cfg:
         shown = [config_text(point, options.cfg, options.package, options.resolve) for point in grid.points]
-        print("---\n".join(shown), end="")
+        show("---\n".join(shown), end="")
     else:
         return launch(prepare(warned(grid)), config_dirs(options))
     return 0

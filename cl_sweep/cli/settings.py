@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def settings_parser(command: str, description: str, metavar: str = "key=value") 
 
 def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
     options = parser.parse_intermixed_args(arguments)
+    options.command = f"{parser.prog} {shlex.join(arguments)}".rstrip()
     if options.help:
         composer = composer_of(options)
         own = sorted(
@@ -53,7 +55,8 @@ def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def composer_of(options: argparse.Namespace) -> Composer:
-    return Composer(config_dirs(options), options.config_name or ("config" if options.config_path else None))
+    config_name = options.config_name or ("config" if options.config_path else None)
+    return Composer(config_dirs(options), config_name, options.command)
 
 
 def config_dirs(options: argparse.Namespace) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from cl_sweep.cli.arguments import output_folders
 from cl_sweep.cli.settings import grid_of, parse, settings_parser
+from cl_sweep.console import show
 from cl_sweep.errors import UserError
 from cl_sweep.store.folder import find_runs
 from cl_sweep.sweep.plan import plan_runs
@@ -20,7 +21,7 @@ def main(arguments: list[str]) -> int:
         folders = [folder for root in roots for folder in find_runs(root)]
         if not folders:
             raise UserError(f"There are no runs in {', '.join(map(str, roots))}. Name the folder that holds them.")
-    print("\n".join(status_lines(statuses(folders), runs)), flush=True)
+    show("\n".join(status_lines(statuses(folders), runs)))
     for status in choosers(dict.fromkeys(folder.path.parent for folder in folders)):
-        print(f"The job that chooses the winners of `tune`: {status.state}, {status.detail}", flush=True)
+        show(f"The job that chooses the winners of `tune`: {status.state}, {status.detail}")
     return 0

@@ -68,7 +68,7 @@ def _make_tables(paths: Sequence[Path], options: argparse.Namespace, out: Path) 
     files = report_files(sections, problems) if options.report else {}
     for section in sections:
         show(f"== {section.group.name} ==\n")
-        show("".join(f"{as_text(table)}\n\n" for table in section.tables), end="")
+        show("".join(f"{as_text(table)}\n\n" for table in section.tables[: 1 if options.brief else None]), end="")
         _show_lines(section.group.problems)
     _show_lines(problems)
     write_files(out, files | table_files(sections, problems), paths)
@@ -95,7 +95,8 @@ def _parse(arguments: list[str], defaults: dict[str, object] | None = None) -> a
         help="default: `tables` in or beside the first input",
     )
     add("--report", action="store_true", help="also draw the figures and write report.html")
-    add("--published", action="store_true", help="show published figures in Table 1, labelled as such")
+    add("--brief", action="store_true", help="print Table 1 only; the files have all tables")
+    add("--published", action="store_true", help="show published figures in Table 1 and the λ grid, labelled as such")
     add(
         "--baseline", metavar="METHOD", help="what the methods are compared with: a name or a label (default: baseline)"
     )

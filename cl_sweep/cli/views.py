@@ -1,10 +1,13 @@
 """What --cfg and --info show."""
 
+import io
 import logging
+from contextlib import redirect_stdout
 from typing import Any
 
 from omegaconf import Container, OmegaConf
 
+from cl_sweep.console import show
 from cl_sweep.errors import UserError
 from cl_sweep.sweep.compose import Composer
 from cl_sweep.sweep.config_files import PRIMARY, explained
@@ -45,7 +48,7 @@ def show_info(composer: Composer, point: Point, what: str) -> None:
     handlers, root_level, hydras_level = root.handlers, root.level, hydras.level
     hydras.setLevel(logging.NOTSET)
     try:
-        with explained(), composer.files.hydra() as hydra:
+        with explained(), composer.files.hydra() as hydra, redirect_stdout(io.StringIO()) as printed:
             for part in INFO[what]:
                 root.handlers = []
                 hydra.show_info(part, PRIMARY, list(point.composed.groups))
@@ -53,5 +56,6 @@ def show_info(composer: Composer, point: Point, what: str) -> None:
         root.handlers = handlers
         root.setLevel(root_level)
         hydras.setLevel(hydras_level)
+    show(printed.getvalue(), end="")
     if what in ("all", "config"):  # Hydra's own would lack the keys that were typed
-        print(f"\nConfig\n******\n{config_text(point, 'job', None, resolve=False)}", end="")
+        show(f"\nConfig\n******\n{config_text(point, 'job', None, resolve=False)}", end="")

@@ -32,6 +32,12 @@ def _ladder(days: Any) -> Any:
     return tuple(days)
 
 
+def _blocks(value: float) -> float:
+    if value > 1 and not value.is_integer():
+        raise ValueError("should be a whole number, or a share below 1")
+    return int(value) if value >= 1 else value
+
+
 def folder_name(name: str) -> str:
     if not name.strip() or "/" in name or name.startswith("."):
         raise ValueError("should be the name of one folder, with no '/' and no leading '.'")
@@ -64,6 +70,7 @@ Count = Annotated[int, Field(ge=1), Number]
 Whole = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
+Blocks = Annotated[Positive, AfterValidator(_blocks)]
 Share = Annotated[float, Field(ge=0, le=1), Number]
 Folder = Annotated[Path, AfterValidator(_absolute)]
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]

@@ -39,7 +39,7 @@ class ProbeSettings:
     interval: Count
     count: Count
     kl_count: Count
-    source: Literal["memory", "heldout"]
+    source: Literal["train", "memory", "heldout"]
     std_floor: Positive
     clip: Positive
 

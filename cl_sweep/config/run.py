@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from cl_sweep.config.fields import (
+    Blocks,
     Count,
     Folder,
     Names,
@@ -58,7 +59,7 @@ class LoraSettings:
     alpha: Positive
     dropout: Annotated[NonNegative, Field(lt=1)]
     targets: Annotated[Names, Field(min_length=1), AfterValidator(lambda names: tuple(sorted(set(names))))]
-    layers: Count | None = None  # the last so many
+    layers: Blocks | None = None  # the last so many, or that share of them
 
 
 @settings
@@ -104,6 +105,7 @@ class EvalSettings:
     limit: Count | None
     max_new_tokens: Count
     matrix: Literal["full", "ends", "all"]
+    fit_answers: bool = False  # a task with longer answers than max_new_tokens gets room for them
     references: Literal["best", "first"] = "best"
     normalize: Literal["case", "punctuation", "none"] | None = None  # null is the stream's own
 
@@ -117,7 +119,7 @@ class ComputeSettings:
     score_tokens: Count | None
     reuse_first_task: bool
     cuda_graphs: bool = True
-    deterministic: bool = False
+    deterministic: bool = True
     gradient_checkpointing: bool = False
     frozen_cache_gb: NonNegative = 20
 

@@ -11,7 +11,7 @@ from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric, score_answer
 from cl_sweep.seeds import derive_seed
 
-LABEL_SLACK_TOKENS = 2
+SLACK_TOKENS = 2  # beyond the longest answer, so that an output that runs on is seen to
 ROWS_AT_ONCE = 256
 OWN_INSTRUCTION = "\ufdd0"  # marks its place in a template; Unicode keeps this code point out of texts
 
@@ -84,6 +84,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self.max_input_tokens = max_input_tokens
         self.max_new_tokens = max_new_tokens
+        self.fits_answers = False
         self.context = context
         self.chat, self.has_encoder = chat, has_encoder
         # The ids around the prompt's text.
@@ -93,8 +94,11 @@ class Encoder:
     def encode_task(self, task: TextTask) -> EncodedTask:
         budget = self.max_new_tokens
         if task.labels:
-            budget = max(map(len, self._answers(task.labels, self._frame(task)))) + LABEL_SLACK_TOKENS
+            budget = max(map(len, self._answers(task.labels, self._frame(task)))) + SLACK_TOKENS
         train, scored, heldout = (self._encode(task, rows, budget) for rows in (task.train, task.scored, task.heldout))
+        if self.fits_answers and not task.labels and task.metric != "choice":
+            # The evaluated answers must have no say in how probes are decoded.
+            train, scored, heldout = (self._with_room(rows, train) for rows in (train, scored, heldout))
 
         def encode(input: str, answer: str) -> Example:
             name = f"generated-{derive_seed(task.name, input, answer):x}"
@@ -104,6 +108,20 @@ class Encoder:
         unknown = self.tokenizer.unk_token_id
         unknown = None if unknown in (*self.opening, *self.closing) else unknown
         return EncodedTask(task.name, task.labels, train, scored, heldout, task.instruction, encode, unknown)
+
+    def _with_room(self, rows: Sequence[Example], train: Sequence[Example]) -> tuple[Example, ...]:
+        """One limit for all rows, or it would give each answer's length away."""
+        longest = max((len(row.answer) - 1 for row in (*rows, *train)), default=0)
+        if longest <= self.max_new_tokens:
+            return tuple(rows)
+        limit = longest + SLACK_TOKENS
+        return tuple(
+            replace(row, max_new_tokens=min(limit, self.context - len(row.prompt)) if self.context else limit)
+            for row in rows
+        )
+
+    def outruns_limit(self, task: TextTask, answers: Sequence[str]) -> bool:
+        return any(len(ids) > self.max_new_tokens for ids in self._answers(answers, self._frame(task)))
 
     def cuts_any(self, task: TextTask, examples: Sequence[TextExample]) -> bool:
         batches = (examples[at : at + ROWS_AT_ONCE] for at in range(0, len(examples), ROWS_AT_ONCE))

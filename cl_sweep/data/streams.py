@@ -15,6 +15,8 @@ from cl_sweep.metrics.registry import check_scale, normalized
 Checksums = dict[str, dict[str, str]]  # by task, then by split
 # Beside a task's checksums in a run's identity, where the limit on tokens cuts rows that have their own instruction.
 CUTS_INSTRUCTIONS = "cuts_instructions"
+# Likewise, where eval.fit_answers may raise the limit on decoding.
+FITS_ANSWERS = "fits_answers"
 
 
 class Source(Protocol):
@@ -55,7 +57,8 @@ class Sources:
 
     def load(self, settings: RunSettings, checksums: Checksums) -> list[TextTask]:
         source = self._by_name[settings.stream.source]
-        of_rows = {task: {k: v for k, v in own.items() if k != CUTS_INSTRUCTIONS} for task, own in checksums.items()}
+        marks = CUTS_INSTRUCTIONS, FITS_ANSWERS
+        of_rows = {task: {k: v for k, v in own.items() if k not in marks} for task, own in checksums.items()}
         return [_as_set(source.load(settings, *task), settings) for task in of_rows.items()]
 
 

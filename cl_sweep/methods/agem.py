@@ -6,13 +6,14 @@ With g the gradient of the task's batch and m that of a random batch from the me
 
 so that, to first order, it does not raise the memory's loss. That loss itself is never descended.
 
-Departures: the paper steps with SGD, for which the guarantee holds. Here the projected gradient is clipped and goes to
-AdamW, as in every other method. The memory's batch has the size of the task's, unless `samples` is set.
+Departures: the paper steps with SGD, for which the guarantee holds. AdamW rescales a projected gradient and adds
+momentum, which loses it. So the method's file sets `projects: step`, which projects the optimiser's step in the same
+way; with SGD the two are one. The memory's batch has the size of the task's, unless `samples` is set.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from cl_sweep.methods import Count, Example, Method, Model
 
@@ -23,14 +24,22 @@ if TYPE_CHECKING:
 @dataclass
 class AGem(Method):
     samples: Count | None = None
+    projects: Literal["gradient", "step"] = "gradient"
 
     needs_memory = True
 
     def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
         gradient = model.gradient(batch)
-        if self.memory:
-            gradient = project(gradient, model.gradient(self.memory.sample(step, self.samples)))
-        model.update(gradient)
+        if not self.memory:
+            model.update(gradient)
+            return
+        old = model.gradient(self.memory.sample(step, self.samples))
+        if self.projects == "gradient":
+            model.update(project(gradient, old))
+        else:
+            before = model.weights.detach().clone()
+            model.update(gradient)
+            model.set_weights(before - project(before - model.weights.detach(), old))
 
 
 def project(new: "Tensor", old: "Tensor") -> "Tensor":

@@ -8,12 +8,13 @@ batches from it, the first to match those logits and the second to replay its an
 The reservoir fills during a task, so the current task is replayed too. As in the authors' code, an example is offered
 in every epoch and may be held twice.
 
-Departures: only the logits at the answer's positions are kept. They come from a pass of their own without dropout,
-just before the update. The default strengths are the authors' for CIFAR-100, and are not tuned for text.
+Departures: only the logits at the answer's positions are kept, as the input of the frozen head. They come from a pass
+of their own without dropout, just before the update. The default strengths are the authors' for CIFAR-100.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cl_sweep.methods import Example, Method, Model, NonNegative, Task
@@ -39,7 +40,7 @@ class DerPlusPlus(Method):
     def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
         gradient = model.gradient(batch)
         if self.strength:
-            gradient += self.strength * model.gradient(self.memory.sample(step), self.logit_loss)
+            gradient += self.strength * model.gradient(self.memory.sample(step), partial(self.logit_loss, model))
         if self.replay_strength:
             gradient += self.replay_strength * model.gradient(self.memory.sample(step))
         if not self.memory.rule:
@@ -47,8 +48,8 @@ class DerPlusPlus(Method):
             self.store_logits(model)
         model.update(gradient)
 
-    def logit_loss(self, logits: "Tensor", example: Example) -> "Tensor":
-        return (logits - self.stored_logits[example]).square().mean(-1)
+    def logit_loss(self, model: Model, logits: "Tensor", example: Example) -> "Tensor":
+        return (logits - model.logits_from(self.stored_logits[example])).square().mean(-1)
 
     def offer(self, batch: Sequence[Example], step: int) -> None:
         random = self.task.random("reservoir", step)
@@ -59,7 +60,7 @@ class DerPlusPlus(Method):
 
     def store_logits(self, model: Model) -> None:
         new = [example for example in self.memory if example not in self.stored_logits]
-        known = self.stored_logits | dict(zip(new, model.logits(new), strict=True))
+        known = self.stored_logits | dict(zip(new, model.features(new), strict=True))
         self.stored_logits = {example: known[example] for example in self.memory}
 
     def remember(self, model: Model, task: Task) -> Iterable[Example]:

@@ -4,6 +4,10 @@
 
 θ_t is the adapter after task t, and F_t its diagonal empirical Fisher from `samples` of that task's examples. A sum of
 parabolas is one parabola, so a step costs the same after fourteen tasks as after one.
+
+Departure: the Fisher of a task that is learned by heart is near 0, so no one strength suits all tasks. Without a
+`strength`, each F_t is scaled to a sum of STIFFNESS / reach², where reach = lr × steps is as far as Adam can carry a
+weight in a task. A number is the paper's λ, on the Fisher as it is.
 """
 
 from dataclasses import dataclass
@@ -15,10 +19,12 @@ from cl_sweep.seeds import shuffled
 if TYPE_CHECKING:
     from torch import Tensor
 
+STIFFNESS = 300  # on the demo, 100 and 1,000 both hold the old tasks and learn the new
+
 
 @dataclass
 class Ewc(Method):
-    strength: NonNegative = 1000
+    strength: NonNegative | None = None
     samples: Count = 128
 
     def __post_init__(self) -> None:
@@ -27,7 +33,10 @@ class Ewc(Method):
     def begin_task(self, model: Model, task: Task) -> None:
         if task.previous_examples:
             examples = shuffled(task.previous_examples, task.seed, "fisher", task.name)[: self.samples]
-            self.add_task(model.fisher(examples), model.weights.detach().clone())
+            fisher = model.fisher(examples)
+            if self.strength is None:
+                fisher = normalized(fisher, reach=task.train.lr * task.steps)
+            self.add_task(fisher, model.weights.detach().clone())
 
     def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
         return self.penalty_at(model.weights)
@@ -46,4 +55,8 @@ class Ewc(Method):
         if not self.parabola:
             return None
         distance = (self.parabola["fisher"] * (weights - self.parabola["centre"]) ** 2).sum()
-        return self.strength / 2 * (distance + self.parabola["floor"])
+        return (1 if self.strength is None else self.strength) / 2 * (distance + self.parabola["floor"])
+
+
+def normalized(fisher: "Tensor", reach: float) -> "Tensor":
+    return (fisher / fisher.sum()).nan_to_num(0.0) * (STIFFNESS / reach**2)

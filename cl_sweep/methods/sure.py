@@ -6,8 +6,8 @@ from the memory. What is evaluated is a slow adapter, which never feeds back int
 
     slow <- decay × slow + (1 - decay) × weights,   after each step.
 
-Departures: the defaults are the paper's, as others report it, and not those of the authors' code. The slow adapter
-needs several times 1 / (1 - decay) steps to follow a task, so short tasks need a lower decay.
+Departures: without a `decay`, the average spans a quarter of the task's steps, so that it can follow a short task.
+From 800 steps on, that is the paper's 0.995. The other defaults are the paper's too, as others report it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Sure(Method):
-    decay: Share = 0.995
+    decay: Share | None = None
     interval: Count = 2
 
     needs_memory = True
@@ -44,7 +44,8 @@ class Sure(Method):
         self.follow(model.weights)
 
     def follow(self, weights: "Tensor") -> None:
-        self.slow = self.decay * self.slow + (1 - self.decay) * weights.detach()
+        decay = min(0.995, max(0.0, 1 - 4 / self.task.steps)) if self.decay is None else self.decay
+        self.slow = decay * self.slow + (1 - decay) * weights.detach()
 
     def remember(self, model: Model, task: Task) -> Iterable[Example]:
         quota = self.memory.capacity // (task.index + 1)

@@ -6,6 +6,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -22,8 +23,6 @@ def choose_device(name: str) -> torch.device:
         # Otherwise a job on a broken node would crawl along in fp32, and could never resume on a GPU.
         if name == "cpu" and (given := _given_gpu()):
             raise _unusable(f"This run was given GPU {given}, but torch cannot use it")
-    # cuDNN's attention builds a plan for each new shape, and here nearly every batch has one.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     device = torch.device(name)
     if device.type == "cuda":
         if not torch.cuda.is_available():
@@ -61,17 +60,24 @@ def driver_and_build() -> str:
 
 
 @contextmanager
-def deterministic_kernels(wanted: bool) -> Iterator[None]:
-    if not wanted or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    torch.use_deterministic_algorithms(True)
+def gpu_kernels(deterministic: bool) -> Iterator[None]:
+    """torch's settings for the whole process, which come back afterwards."""
+    settings: Any = torch.utils.deterministic
+    uses_cudnn, fills = torch.backends.cuda.cudnn_sdp_enabled(), settings.fill_uninitialized_memory
+    switches = deterministic and not torch.are_deterministic_algorithms_enabled()
+    # cuDNN's attention builds a plan for each new shape, and here nearly every batch has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     # Nothing here reads memory before writing it, and filling the decoding cache would be slow.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    settings.fill_uninitialized_memory = False
+    if switches:
+        torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
+        settings.fill_uninitialized_memory = fills
+        if switches:
+            torch.use_deterministic_algorithms(False)
 
 
 def _given_gpu() -> str | None:

@@ -47,6 +47,9 @@ class Engine(Protocol):
 
     def logits(self, features: Tensor) -> Tensor: ...
 
+    def head_inputs(self, batch: Sequence[Example]) -> Tensor:
+        """For each answer token; or its logits, in a model that changes them after the head."""
+
     def generate(self, batch: Sequence[Example], choose: Chooser = greedy) -> list[list[int]]:
         """Each example's continuation, without the stop token."""
 

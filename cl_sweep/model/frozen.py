@@ -5,6 +5,7 @@ as which run first needed it, or whether the shelf had room for it.
 """
 
 import hashlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -39,6 +40,7 @@ class FrozenBlocks:
         self.decoder, self.attention, self.shelf = decoder, attention, shelf
         self.blocks = decoder.blocks[: decoder.first_adapted]
         self.embeddings = decoder.body.embed_tokens
+        self.seconds = 0.0  # spent on what the shelf lacked
         self.shapes = {
             "hidden": (-1, self.embeddings.embedding_dim),
             "keys": (len(self.blocks), 2, -1, self.blocks[0].key_heads, self.blocks[0].head_size),
@@ -73,6 +75,7 @@ class FrozenBlocks:
             if content := self.shelf.get(piece.key(kinds[0])):
                 found[piece] = torch.frombuffer(content, dtype=self.embeddings.weight.dtype).view(self.shapes[kinds[0]])
         missing = [piece for piece in pieces if piece not in found]
+        started = time.perf_counter()
         one_by_one = self.embeddings.weight.is_cpu or torch.are_deterministic_algorithms_enabled()
         for group in [[piece] for piece in missing] if one_by_one else filter(None, [missing]):
             for piece, values in zip(group, self._compute(group, "keys" in kinds), strict=True):
@@ -81,6 +84,7 @@ class FrozenBlocks:
                 for kind in kinds:
                     if piece.key(kind) not in self.shelf.places:
                         self.shelf.put(piece.key(kind), values[kind].view(torch.uint8).numpy().tobytes(), SHARES[kind])
+        self.seconds += time.perf_counter() - started if missing else 0.0
         return found
 
     @torch.no_grad()

@@ -1,7 +1,8 @@
 """The arithmetic on the model: gradients, optimiser steps, generation and probes. It knows no task or method."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from cl_sweep.data.encoding import Example
 from cl_sweep.errors import UserError
 from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.decoder import why_not_packed
+from cl_sweep.model.device import gpu_kernels
 from cl_sweep.model.engine import Engine, Layout, greedy, teacher_forced
 from cl_sweep.model.kernels import Kernels
 from cl_sweep.model.loading import DTYPES
@@ -29,6 +31,7 @@ from cl_sweep.model.splitting import Splitter
 TokenLoss = Callable[[Tensor, Example], Tensor]  # an example's logits, to a loss for each answer token
 
 SCORE_TOKENS = {"cpu": 4096, "cuda": 65536}
+MAX_LR = torch.finfo(torch.float32).max / 10  # Adam's first step divides it by 1 - 0.9
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,18 @@ class Learner:
     def stop_token(self, token: int) -> None:
         self.engine.eos = token
 
+    @property
+    def cache_seconds(self) -> float:
+        return self.engine.frozen.seconds if isinstance(self.engine, PackedEngine) and self.engine.frozen else 0.0
+
+    def clock(self) -> float:
+        """It stands still while the cache of frozen blocks is filled, which falls to whichever run comes first."""
+        return time.perf_counter() - self.cache_seconds
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """For all work on the model. A CPU's kernels are deterministic as they are."""
+        return gpu_kernels(self.compute.deterministic) if self.device.type == "cuda" else nullcontext()
+
     def set_weights(self, weights: Tensor) -> None:
         self.adapter.set_weights(weights)
 
@@ -129,7 +144,8 @@ class Learner:
             loss = loss + extra.detach().reshape(())
         torch.nn.utils.clip_grad_norm_([self.weights], self.train.clip)
         before = self.weights.detach().clone()
-        optimizer.param_groups[0]["lr"] = lr
+        # torch refuses a step beyond float32. This one is let through, to be reported as not finite.
+        optimizer.param_groups[0]["lr"] = lr if lr < MAX_LR else float("inf")
         optimizer.step()
         # Summed in float64: in float32, a CPU's norm of a million weights is off in the fifth digit.
         l2 = torch.linalg.vector_norm(self.weights.detach() - before, dtype=torch.float64)
@@ -208,6 +224,17 @@ class Learner:
         return self._from_logits(examples, lambda logits, example: logits.clone())
 
     @torch.no_grad()
+    def features(self, examples: Sequence[Example]) -> list[Tensor]:
+        """For each example, the least from which `logits_from` gives its logits."""
+        return self._by_example(examples, self.engine.head_inputs, lambda features, example: features.clone())
+
+    @torch.no_grad()
+    def logits_from(self, features: Tensor) -> Tensor:
+        """Logits pass as they are."""
+        head = self.adapter.model.get_output_embeddings()
+        return (features if features.shape[-1] == len(head.weight) else head(features)).float()
+
+    @torch.no_grad()
     def losses(self, examples: Sequence[Example]) -> Tensor:
         means = self._from_logits(examples, lambda logits, example: self.token_losses(logits, example).mean())
         return torch.stack(means) if means else self.weights.new_empty(0)
@@ -223,10 +250,15 @@ class Learner:
         return self.adapter.model.get_input_embeddings()(to_device(np.array(example.prompt), self.device)).float()
 
     def _from_logits(self, examples: Sequence[Example], take: TokenLoss) -> list[Tensor]:
+        engine = self.engine
+        return self._by_example(examples, lambda part: engine.answer_logits(part, engine.layout(part)).float(), take)
+
+    def _by_example(
+        self, examples: Sequence[Example], compute: Callable[[Sequence[Example]], Tensor], take: TokenLoss
+    ) -> list[Tensor]:
         def forward(rows: range) -> list[Tensor]:
             part = [examples[row] for row in rows]
-            logits = self.engine.answer_logits(part, self.engine.layout(part)).float()
-            return list(map(take, logits.split([len(example.answer) for example in part]), part))
+            return list(map(take, compute(part).split([len(example.answer) for example in part]), part))
 
         size = self.compute.micro_batch_size or self.train.batch_size
         return [value for part in self.splitter.in_parts("forward", examples, forward, size) for value in part]

@@ -51,7 +51,7 @@ def _model_class(config: Any) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
-def last_blocks(model: Any, count: int | None) -> dict[str, Any]:
+def last_blocks(model: Any, count: float | None) -> dict[str, Any]:
     """The arguments of LoraConfig that put the adapter on the last `count` blocks, in T5 of both stacks."""
     if count is None:
         return {}
@@ -63,6 +63,7 @@ def last_blocks(model: Any, count: int | None) -> dict[str, Any]:
     if len(stacks) != 1:
         raise UserError("lora.layers needs a model with one stack of layers, or two of one depth. Set it to null.")
     [(name, depth)] = stacks
+    count = int(count) or max(1, round(count * depth))
     if count > depth:
         raise UserError(f"lora.layers={count} is more than the model's {depth} layers. Lower it, or set it to null.")
     return {"layers_to_transform": list(range(depth - count, depth)), "layers_pattern": name}
@@ -124,6 +125,7 @@ def load_backbone(folder: Path, precision: str, device: torch.device, quantizati
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
+    verbosity, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
@@ -137,3 +139,7 @@ def _reading(folder: Path) -> Iterator[None]:
         elif any(words in str(error) for words in ("custom code", "does not recognize this architecture")):
             way_out = "transformers lacks this architecture, and remote code is never run. Upgrade it, or name another."
         raise UserError(f"Cannot load {folder} as a language model: {first_line(error)}.\n{way_out}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if has_bars:
+            transformers.logging.enable_progress_bar()

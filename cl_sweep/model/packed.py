@@ -11,7 +11,6 @@ from torch import Tensor
 from cl_sweep.config.run import ComputeSettings
 from cl_sweep.data.encoding import Example
 from cl_sweep.model.adapter import Adapter
-from cl_sweep.model.allocator import reuse_freed_memory
 from cl_sweep.model.attention import PiecewiseAttention
 from cl_sweep.model.cache import DecodingCache
 from cl_sweep.model.decoder import Attention, Decoder, sliding_window
@@ -45,8 +44,6 @@ class PackedEngine:
         self.cache = DecodingCache(model, self.decoder, self.window)
         self.is_gpu = self.device.type == "cuda"
         self.attention = choose_attention(self.decoder.blocks[0], self.window) if self.is_gpu else PiecewiseAttention
-        if not self.is_gpu:
-            reuse_freed_memory()
         self.frozen: FrozenBlocks | None = None
         # Apart, since a method's loss may make a pass of its own between a forward and a backward pass.
         self.training_graphs, self.inference_graphs = Graphs(compute.cuda_graphs), Graphs(compute.cuda_graphs)
@@ -69,6 +66,9 @@ class PackedEngine:
         if features.dtype == head.weight.dtype:
             return head(features)
         return torch.nn.functional.linear(features, head.weight.to(features.dtype))
+
+    def head_inputs(self, batch: Sequence[Example]) -> Tensor:
+        return self.probe(batch, generate=False)[0].hidden
 
     def generate(self, batch: Sequence[Example], choose: Chooser = greedy) -> list[list[int]]:
         if choose is greedy and all(len(example.answer) <= SHORT_ANSWER_TOKENS for example in batch):

@@ -49,6 +49,13 @@ class PlainEngine:
     def logits(self, features: Tensor) -> Tensor:
         return features
 
+    def head_inputs(self, batch: Sequence[Example]) -> Tensor:
+        layout, head, seen = self.layout(batch), self.model.get_output_embeddings(), []
+        with head.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output.clone()))):
+            logits = self.answer_logits(batch, layout)
+        inputs, outputs = (self._at_answers(values, batch, layout) for values in seen[-1])
+        return inputs if outputs.equal(logits) else logits
+
     def generate(self, batch: Sequence[Example], choose: Chooser = greedy) -> list[list[int]]:
         self.router.begin(batch)
         inputs, width = self._prompts(batch)

@@ -1,10 +1,11 @@
 """Bytes by key, in a folder that many processes share, up to a limit on its size.
 
 Each process appends to a file of its own and reads everybody's, so nothing needs a lock. A record that is cut short or
-damaged is not found, and whoever needs it computes it again.
+damaged is not found, and whoever needs it computes it again. At the limit, the files that were used longest ago go.
 """
 
 import logging
+import os
 import struct
 import uuid
 import zlib
@@ -27,6 +28,7 @@ class Shelf:
         self.size = 0
         self.written_since_refresh = 0
         self.is_full = False
+        self.used = {self.own}
 
     def refresh(self) -> None:
         """Finds what has been added since."""
@@ -46,13 +48,20 @@ class Shelf:
         with suppress(OSError), path.open("rb") as file:
             file.seek(offset)
             if file.readinto(content) == length and _checksum(key, content) == checksum:
+                if path not in self.used:
+                    self.used.add(path)
+                    with suppress(OSError):  # it may be another user's
+                        os.utime(path)
                 return content
         del self.places[key]
         return None
 
     def put(self, key: bytes, content: bytes, share: float = 1.0) -> None:
         """Only while the folder stays within that share of its limit."""
-        if self.is_full or self.size + HEADER.size + len(content) > share * self.limit:
+        room = share * self.limit - HEADER.size - len(content)
+        if self.size > room and not self.is_full:
+            self._evict(room, spares_own_name=share < 1)
+        if self.is_full or self.size > room:
             if share == 1 and not self.is_full:
                 self._give_up(f"has reached compute.frozen_cache_gb={self.limit / 1e9:g}")
             return
@@ -71,6 +80,22 @@ class Shelf:
         self.written_since_refresh += len(content)
         if self.written_since_refresh >= LOOK_EVERY_BYTES:
             self.refresh()
+
+    def _evict(self, room: float, spares_own_name: bool) -> None:
+        """Never a file that this run has used, which it would need again in its next epoch."""
+        unused = []
+        for path in set(self.folder.glob("*.bin")) - self.used:
+            if not (spares_own_name and path.name.startswith(self.name)):
+                with suppress(OSError):
+                    unused.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+        for _, size, path in sorted(unused):
+            if self.size <= room:
+                break
+            with suppress(OSError):
+                path.unlink()
+                self.size -= size
+                self.known_sizes.pop(path, None)
+                self.places = {key: place for key, place in self.places.items() if place[0] != path}
 
     def _give_up(self, why: str) -> None:
         self.is_full = True

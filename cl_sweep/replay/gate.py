@@ -56,6 +56,7 @@ class Gate(Mixer):
         target: Literal["weights", "hidden"],
         lr: Positive,
         alpha: Annotated[NonNegative, Field(le=1)] | None = None,
+        compares: Literal["z", "s"] = "s",  # for a stored config without the key; the method's file has z
     ) -> None:
         if weight == 0:
             raise UserError(
@@ -63,6 +64,7 @@ class Gate(Mixer):
             )
         self.target = target
         self.lr = lr
+        self.compares = compares
         self.fixed_alpha = alpha
         self.variants = () if alpha is None else (f"α={alpha:g}",)
         self.adam = Adam([0.0, inverse_softplus(weight), inverse_softplus(weight)])
@@ -77,10 +79,12 @@ class Gate(Mixer):
         return {"kl": now["alpha"] * now["lambda_kl"], "perf": (1 - now["alpha"]) * now["lambda_perf"]}
 
     def learn(self, step: ProbeStep) -> None:
-        """One Adam step on BCE(alpha, s_kl > s_perf) + sum of ((lambda z - r) / u)^2."""
+        """One Adam step on BCE(alpha, z_kl > z_perf) + sum of ((lambda z - r) / u)^2."""
         raw_alpha, *raw_lambdas = self.adam.values
-        lead = step.scores["kl"] - step.scores["perf"]
-        gradients = [0.0 if abs(lead) <= TIE_TOLERANCE else sigmoid(raw_alpha) - (lead > 0)]
+        cues = step.pushes if self.compares == "z" else step.scores
+        lead = cues["kl"] - cues["perf"]
+        is_skipped = self.compares == "s" and abs(lead) <= TIE_TOLERANCE
+        gradients = [0.0 if is_skipped else sigmoid(raw_alpha) - (lead > TIE_TOLERANCE)]
         drift = step.weight_drift if self.target == "weights" else step.hidden_drift
         for cue, raw in zip(self.cues, raw_lambdas, strict=True):
             push = step.pushes[cue.name]

@@ -1,6 +1,5 @@
 """One measurement of the probes, which all cues share."""
 
-import time
 from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -30,15 +29,15 @@ class Prober(Stateful):
 
     def take_snapshot(self) -> None:
         if self.probes:
-            started = time.perf_counter()
+            started = self.learner.clock()
             probed = self.learner.probe(self.probes, self.generates)
             self.snapshot, self.last_hidden = probed.features[: self.kl_count], probed.hidden[: self.kl_count]
             self.baseline_score = self._score(probed)
             self.baseline_loss = fmean(self.learner.measure(self.probes, probed.features, ()).loss)
-            self.cost.add(self.probes, time.perf_counter() - started)
+            self.cost.add(self.probes, self.learner.clock() - started)
 
     def measure(self) -> Reading:
-        started = time.perf_counter()
+        started = self.learner.clock()
         probed = self.learner.probe(self.probes, self.generates)
         hidden = probed.hidden[: self.kl_count]
         measures = self.learner.measure(self.probes, probed.features, self.snapshot)
@@ -52,7 +51,7 @@ class Prober(Stateful):
             baseline_score=self.baseline_score,
         )
         self.last_hidden = hidden
-        self.cost.add(self.probes, time.perf_counter() - started)
+        self.cost.add(self.probes, self.learner.clock() - started)
         return reading
 
     def _score(self, probed: "Probed") -> float:

@@ -58,7 +58,7 @@ class EwcPenalty(Penalty):
     parabola: dict[str, Any]
 
     @validate_call(config=STRICT)
-    def __init__(self, strength: NonNegative, samples: Count) -> None:
+    def __init__(self, strength: NonNegative | None, samples: Count) -> None:
         vars(self).update(vars(Ewc(strength, samples)))
 
     def start_task(self, stage: Stage, learner: Model) -> None:

@@ -58,6 +58,8 @@ class Run:
     held_out_scores: dict[str, list[float | None]] = field(default_factory=dict)  # untrained, then after each stage
     held_out_checksums: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    labelled: str = ""  # when, if that is known
+    plugin_code: dict[str, str] = field(default_factory=dict)  # by a plug-in's checksum, that without its comments
 
     @property
     def trial(self) -> tuple[str, str]:

@@ -38,6 +38,7 @@ class StoredResult(BaseModel):
     seed: int
     method: str
     label: str
+    relabelled: str = ""
     model: str
     recipe: str
     tags: tuple[str, ...] = ()
@@ -51,6 +52,8 @@ class StoredResult(BaseModel):
     added_schedule: str | None = None
     schedule: dict[str, Any]
     cost: dict[str, StoredCost]
+    first_task_seconds: float | None = None
+    cache_seconds: float | None = None
     resources: dict[str, float] = {}  # format 1 has none
     warnings: list[str]
     data: dict[str, dict[str, Any]]
@@ -143,6 +146,8 @@ def _as_run(stored: StoredResult, folder: RunFolder) -> Run:
         held_out_scores=stored.held_out_scores,
         held_out_checksums={task["name"]: task["checksums"] for task in identity.get("held_out", ())},
         warnings=stored.warnings,
+        labelled=stored.relabelled or str(stored.provenance.get("date", "")),
+        plugin_code=dict(stored.provenance.get("plugin_code", {})),
     )
 
 
@@ -167,6 +172,13 @@ def _costs(stored: StoredResult) -> dict[str, float]:
     if began_in > 1 or "penalty" not in stored.identity["method"]:
         costs["other_tokens"] = sum(cost.tokens for cost in others)
         costs["extra_tokens"] = costs["other_tokens"] + costs["replay_tokens"] + costs["probe_tokens"]
+    if stored.first_task_seconds is not None:
+        costs["first_task_seconds"] = stored.first_task_seconds
+        costs["later_seconds"] = costs["train_seconds"] - stored.first_task_seconds
+    if stored.cache_seconds is not None:
+        costs["cache_seconds"] = stored.cache_seconds
+    elif stored.identity["lora"].get("layers"):  # before format 4, any of these could hold the cache's filling
+        costs = {name: value for name, value in costs.items() if not name.endswith("_seconds")}
     return {"passes": stored.replay_passes, **costs, **stored.resources}
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from cl_sweep.report import tuning
@@ -44,12 +45,22 @@ class Group:
 
 
 def make_groups(runs: Sequence[Run]) -> list[Group]:
+    _join_plugins(runs)
     settings = bunch(runs, lambda run: json.dumps(run.setting, sort_keys=True)).values()
     tables: list[list[Run]] = []
     for alike in bunch(settings, lambda members: _fixed_key(members[0])).values():
         tables += [[run for members in alike for run in members]] if tuning.may_share_tables(alike) else alike
     names = distinct_names([(members[0].setting_name, _common_setting(members)) for members in tables])
     return [_group(name, members) for name, members in sorted(zip(names, tables, strict=True), key=lambda x: x[0])]
+
+
+def _join_plugins(runs: Sequence[Run]) -> None:
+    """Gives one checksum to the copies of a plug-in that differ in their comments only."""
+    codes = {checksum: code for run in runs for checksum, code in run.plugin_code.items()}
+    for first, *others in bunch(sorted(codes), codes.__getitem__).values():
+        for other, run in product(others, runs):
+            text = json.dumps([run.method_settings, run.setting])
+            run.method_settings, run.setting = json.loads(text.replace(other, first))
 
 
 def _fixed_key(run: Run) -> str:
@@ -96,7 +107,7 @@ def _settle_labels(runs: Sequence[Run]) -> list[str]:
     named, problems = [], []
     for members in methods:
         labels = list(dict.fromkeys(run.label for run in members))
-        newest = max(members, key=_time_written) if len(labels) > 1 else members[0]
+        newest = max(members, key=lambda run: (run.labelled, run.label))
         named.append((newest.label, settings_of(newest)))
         if len(labels) > 1:
             problems.append(
@@ -106,10 +117,6 @@ def _settle_labels(runs: Sequence[Run]) -> list[str]:
         for run in members:
             run.label = label
     return problems
-
-
-def _time_written(run: Run) -> int:
-    return run.folder.result_path.stat().st_mtime_ns if run.folder else 0
 
 
 def _fullness(run: Run) -> tuple[int, int, bool]:

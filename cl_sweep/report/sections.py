@@ -39,7 +39,7 @@ def make_section(group: Group, question: Question, published: bool) -> Section:
         "Results": [
             summaries.table1(group, blocks, published),
             *Layouts(group, blocks, ranking).tables(),
-            lambda_grid(group, compared),
+            lambda_grid(group, compared, published),
         ],
         "Comparisons": [
             differences.comparisons_table(group, comparisons),

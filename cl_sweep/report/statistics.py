@@ -46,8 +46,10 @@ def paired_test(differences: Sequence[float], margin: float, weights: Sequence[f
         return PairedTest(0, math.nan)
     weights = weights or [1 / pairs] * pairs
     mean, spread = fmean(differences, weights), standard_deviation(differences)
-    if pairs < MIN_PAIRS or spread < NO_SPREAD:
+    if pairs < MIN_PAIRS:
         return PairedTest(pairs, mean)
+    if spread < NO_SPREAD:
+        spread = margin  # saturated tasks give equal differences, but a few equal small ones may be chance
     error, freedom = spread * math.hypot(*weights), pairs - 1
     reach = float(stdtrit(freedom, 1 - LEVEL / 2)) * error
     return PairedTest(

@@ -21,6 +21,7 @@ class Study:
     measure: Literal["op", "bwt", "fwt"] | None = None
     margin: Positive | None = None
     unit: Literal["pair", "order"] | None = None
+    published: bool | None = None
 
     @property
     def options(self) -> dict[str, object]:

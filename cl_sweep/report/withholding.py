@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from typing import Any
 
 from cl_sweep.store.identity import digest
@@ -17,11 +18,19 @@ PRIVATE_IN_A_WARNING = [
     re.compile(rf"(\b(?:in|of|from) )(?:(?! (?:in|of|from) )[^,:;])+?{FILE_ENDING}"),
     re.compile(rf"((?<!\S))(?:\S+{FILE_ENDING}|[^\s/]+/\S*\w)"),
 ]
+# The words of a command that say what ran, and cannot be a path or a task's text.
+PUBLIC_WORD = re.compile(
+    r"python|cl_sweep|tune|--?[a-z-]+|[+~]*(experiment|stream|order|cue|lambda|model|recipe|seed|launcher|"
+    r"model\.precision|data\.(holdout|cut|max_input_tokens)|"
+    r"(method|schedule|lora|train|eval|memory|replay|clock|probe|ema|compute)(\.\w+)*)=[\w.,()\[\]+-]*"
+)
 
 
 def public_result(result: dict[str, Any]) -> dict[str, Any]:
     """Applied to its own outcome, it changes nothing."""
     data, provenance, identity = result["data"], result["provenance"], result["identity"]
+    if "command" in provenance:
+        provenance = provenance | {"command": _public_command(provenance["command"])}
     return result | {
         "warnings": [_public_warning(warning, result) for warning in result["warnings"]],
         # Notes quote labels and name files. The tables need only the number of labels.
@@ -51,6 +60,10 @@ def without_template_text(data: dict[str, Any]) -> dict[str, Any]:
     """A user's own template is told from others by its checksum."""
     template = data.get("template") or ""
     return data | {"template": f"own-{digest(template)}"} if "{input}" in template else data
+
+
+def _public_command(command: str) -> str:
+    return shlex.join(word if PUBLIC_WORD.fullmatch(word) else WITHHELD for word in shlex.split(command))
 
 
 def _public_warning(warning: str, result: dict[str, Any]) -> str:

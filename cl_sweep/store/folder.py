@@ -11,14 +11,16 @@ from typing import Any
 
 from cl_sweep.errors import UserError, first_line, is_disk_full
 from cl_sweep.files import read_note, write_json
+from cl_sweep.provenance import now
 from cl_sweep.store.identity import HASH_LENGTH
 from cl_sweep.store.locks import exclusive, is_held
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RUN_NAME = re.compile(rf".+-[0-9a-f]{{{HASH_LENGTH}}}")
 NAME_BYTES = 200  # with the hash, within the 255 that file systems allow
 # Long enough to outlast a `status` that is peeking at the lock.
 LOCK_PATIENCE_SECONDS = 0.5
+EDIT_PATIENCE_SECONDS = 60
 
 
 def slug(text: str) -> str:
@@ -151,7 +153,10 @@ class RunFolder:
         return [json.loads(line) for line in self.trace_path.read_bytes().splitlines()]
 
     def write_state(self, state: str, detail: str) -> None:
-        write_json(self.state_path, {"format_version": FORMAT_VERSION, "state": state, "detail": detail})
+        """The causes of its failures stay, until it finishes."""
+        failures = [*read_note(self.state_path).get("failures", ()), *([detail] if state == "failed" else ())]
+        note = {"format_version": FORMAT_VERSION, "state": state, "detail": detail}
+        write_json(self.state_path, note | ({"failures": failures[-2:]} if failures else {}))
         self.disk_full_path.unlink(missing_ok=True)
 
     def write_last_state(self, state: str, detail: str) -> None:
@@ -170,29 +175,37 @@ class RunFolder:
 
     def add_tags(self, tags: Sequence[str]) -> None:
         """A run keeps the tags of every command that has asked for it, also after it has finished."""
-        known = self.tags()
-        merged = {"tags": list(dict.fromkeys([*known, *tags]))}
-        if merged["tags"] == known:
+        if set(tags) <= set(self.tags()):
             return
-        if self.is_finished:
-            write_json(self.result_path, self.read_result() | merged)
-        else:
-            write_json(self.tags_path, {"format_version": FORMAT_VERSION} | merged)
+        with self.editing():
+            merged = {"tags": list(dict.fromkeys([*self.tags(), *tags]))}
+            if self.is_finished:
+                write_json(self.result_path, self.read_result() | merged)
+            else:
+                write_json(self.tags_path, {"format_version": FORMAT_VERSION} | merged)
 
     def add_warnings(self, warnings: Sequence[str]) -> list[str]:
         """To a finished run. Returns those that it lacked."""
-        result = self.read_result()
-        if new := [warning for warning in warnings if warning not in result["warnings"]]:
-            write_json(self.result_path, result | {"warnings": [*result["warnings"], *new]})
+        known = self.read_result()["warnings"]
+        if new := [warning for warning in warnings if warning not in known]:
+            with self.editing():
+                result = self.read_result()
+                write_json(self.result_path, result | {"warnings": list(dict.fromkeys([*result["warnings"], *new]))})
         return new
 
     def relabel(self, label: str) -> str | None:
         """Gives a finished run another name in the tables. Returns the label that it replaced, if any."""
-        result = self.read_result() if self.is_finished else {}
-        if result.get("label") in (None, label):
+        old = self.read_result().get("label") if self.is_finished else None
+        if old in (None, label):
             return None
-        write_json(self.result_path, result | {"label": label})
-        return result["label"]
+        with self.editing():
+            write_json(self.result_path, self.read_result() | {"label": label, "relabelled": now()})
+        return old
+
+    def editing(self) -> AbstractContextManager[None]:
+        """For the result and the tags, which any command may change while another process holds the run."""
+        refusal = f"Another process is still writing the result of {self.path.name}. Try again."
+        return exclusive(self.path / ".result.lock", EDIT_PATIENCE_SECONDS, refusal)
 
     def locked(self) -> AbstractContextManager[None]:
         refusal = f"{self.path.name} is being run by another process. Let it finish, or stop it."

@@ -23,6 +23,12 @@ LATER_KEYS: dict[tuple[str, str], Any] = {
     ("train", "beta2"): 0.999,
     ("eval", "references"): "best",
     ("eval", "normalize"): None,
+    ("cl_sweep.replay.Gate", "compares"): "s",
+    ("cl_sweep.methods.agem.AGem", "projects"): "gradient",
+}
+BY_CLASS = {
+    ("ewc", "cl_sweep.methods.ewc.Ewc"): ("penalty", "cl_sweep.replay.EwcPenalty"),
+    ("mix", "cl_sweep.methods.mix.Mix"): ("batches", "cl_sweep.replay.MixedBatches"),
 }
 
 HASH_LENGTH = 12
@@ -40,6 +46,7 @@ def run_identity(
 ) -> dict[str, Any]:
     """`code` holds the checksums of the method's plug-ins and the versions of its classes, where it has any."""
     method = {key: value for key, value in asdict(settings.method).items() if value is not None and key not in NAMES}
+    method = _in_one_spelling(method)
     if reference:
         # All else in the reference's identity is the same as here.
         method.pop("passes", None)
@@ -59,7 +66,8 @@ def run_identity(
         "lora": asdict(settings.lora),
         "data": {key: getattr(data, key) for key in ("max_input_tokens", "holdout", "template", "cut")},
         "train": asdict(settings.train) | {"epochs": epochs if len(set(epochs.values())) > 1 else min(epochs.values())},
-        "eval": asdict(settings.eval),
+        # Where it acts, it marks the task's checksums.
+        "eval": {key: value for key, value in asdict(settings.eval).items() if key != "fit_answers"},
         "method": method | code,
     }
     if settings.held_out:
@@ -67,6 +75,14 @@ def run_identity(
     if metric_code:
         identity["metrics"] = metric_code
     return _canonical(identity, section="")
+
+
+def _in_one_spelling(method: dict[str, Any]) -> dict[str, Any]:
+    """A file that names a built-in method by its class is that method."""
+    key, target = BY_CLASS.get((method["name"], method.get("algorithm", {}).get("_target_")), (None, None))
+    if key:
+        method[key] = method.pop("algorithm") | {"_target_": target}
+    return method
 
 
 def digest(value: Any) -> str:

@@ -26,6 +26,9 @@ class PlannedRun:
     folder: RunFolder
     reference: "PlannedRun | None" = None  # the run whose passes this one matches
     tags: list[str] = field(default_factory=list)  # of all the combinations that are this run
+    command: str = ""  # that asked for it
+    plugin_copies: dict[Path, bytes] = field(default_factory=dict)  # by their place in the study
+    plugin_code: dict[str, str] = field(default_factory=dict)  # by a plug-in's checksum, that without its comments
 
     @property
     def hash(self) -> str:
@@ -59,6 +62,12 @@ class PlannedRun:
         write_atomically(
             self.folder.config_path, yaml.safe_dump(self.resolved, sort_keys=False, allow_unicode=True).encode()
         )
+        self.keep_plugins()
+
+    def keep_plugins(self) -> None:
+        for place, content in self.plugin_copies.items():
+            if not (self.settings.study_dir / place).is_file():
+                write_atomically(self.settings.study_dir / place, content)
 
     def matched_budgets(self) -> dict[str, int] | None:
         """The passes that the reference made in each task."""

@@ -42,6 +42,7 @@ class Composed:
     unused: list[Choice]  # the `method.` and `schedule.` choices that its method and schedule have no key for
     folders_set_aside: list[str]
     was_resolved: bool  # so nothing refers to a method's own keys any more
+    command: str
 
     @property
     def params(self) -> list[str]:
@@ -84,7 +85,8 @@ class Composed:
 
 
 class Composer:
-    def __init__(self, config_dirs: Sequence[Path] = (), config_name: str | None = None) -> None:
+    def __init__(self, config_dirs: Sequence[Path] = (), config_name: str | None = None, command: str = "") -> None:
+        self.command = command
         self.files = ConfigFiles(config_dirs, config_name)
         self.options = self.files.options
         self._merged: dict[tuple[str, ...], Merged] = {}
@@ -117,9 +119,11 @@ class Composer:
             keys = {choice.key for choice in typed}
             if "train.epochs" in keys and not any(key.startswith("stream.epochs") for key in keys):
                 OmegaConf.update(config, "stream.epochs", None)  # or what was typed would do nothing
+            if "eval.max_new_tokens" in keys and "eval.fit_answers" not in keys:
+                config.eval.fit_answers = False
             config.hydra = _referable(merged.hydra, settings, choices)
         differing = [choice.key for choice in set_aside if choice.value != "${output_dir}"]
-        return Composed(config, groups, merged.hydra, settings, unused, differing, self.files.is_resolved)
+        return Composed(config, groups, merged.hydra, settings, unused, differing, self.files.is_resolved, self.command)
 
     def _check_it_can_act(self, choice: Choice) -> None:
         """In a config that is composed already, such as a run's, the method holds its own copy of some sections."""
@@ -214,6 +218,7 @@ def validate(resolved: dict[str, Any]) -> RunSettings:
     if isinstance(values.get("method"), dict):
         values["method"] = method_files.combine(values["method"], resolved.get("schedule"))
         method_files.add_options(values["method"], resolved.get("ema"))
+        method_files.reset_idle_keys(values["method"])
     if isinstance(values.get("stream"), dict) and values["stream"].get("source") == "files":
         values["stream"] = describe_stream(values["stream"])
     try:
@@ -227,6 +232,7 @@ def _set_key(config: DictConfig, choice: Choice) -> bool:
     key, known = method_files.key_meant(config, choice.key), list(_keys(OmegaConf.to_container(config)))
     if key is None:
         return False
+    key = method_files.source_of(config, key)
     section, _, name = key.rpartition(".")
     value = _escaped(choice.value) if LITERAL_KEY.fullmatch(key) and choice.value else choice.value
     if name == "_target_" and section.startswith("stream.") and section.endswith(".metric"):

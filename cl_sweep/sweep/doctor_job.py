@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cl_sweep.console import log_to_console
+from cl_sweep.console import log_to_console, show
 from cl_sweep.errors import UserError
 from cl_sweep.files import read_note, write_json
 from cl_sweep.findings import Finding, tried
@@ -116,7 +116,7 @@ def doctor_job(visit: Visit) -> None:
     findings: list[dict[str, Any]] = []
 
     def report(finding: Finding, **more: Any) -> None:
-        print(finding, flush=True)
+        show(finding)
         findings.append(asdict(finding))
         write_json(visit.report, {"findings": findings, **more})
 

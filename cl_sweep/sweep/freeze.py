@@ -8,6 +8,7 @@ from cl_sweep.files import write_atomically
 from cl_sweep.provenance import PACKAGE, source_files
 from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
+from cl_sweep.train.code_identity import code_of
 from cl_sweep.train.plugins import own_files
 
 
@@ -17,6 +18,8 @@ class FrozenCode:
         targets = {target for run in runs for target in run.plugin_targets}
         for target in targets:
             paths |= own_files(target)
+        for run in {repr(run.plugin_code): run for run in runs}.values():
+            paths |= {place: path for it in code_of(run.settings).plugins for place, path in it.data_beside.items()}
         if targets:
             paths = _modules_beside(targets, config_dirs) | paths
         self.files = {name: path.read_bytes() for name, path in paths.items()}

@@ -72,7 +72,19 @@ def expand(composer: Composer, arguments: list[str], multirun: bool | None) -> G
     asked = typed.keys() if "method" in typed else {key for block in blocks for key in block.axes}
     if unused := sorted(asked - used):
         raise _unknown_key(unused[0], points)
+    if "method" in typed:
+        _check_methods_act(points)
     return Grid(points, is_sweep, list(dict.fromkeys(text for point in points for text in point.composed.warnings())))
+
+
+def _check_methods_act(points: list[Point]) -> None:
+    acting = {point.resolved["method"]["name"] for point in points if not method_files.is_replaced(point.resolved)}
+    for point in points:
+        if (name := point.resolved["method"]["name"]) not in acting:
+            raise UserError(
+                f"method={name} only times replay passes, and schedule={point.resolved['schedule']['name']} would "
+                "take its place. Leave out one of the two."
+            )
 
 
 def check_size(combinations: int) -> None:
@@ -100,6 +112,8 @@ def _unknown_key(key: str, points: list[Point]) -> UserError:
         known |= {f"{group}.{name}" for file in files for name in file}
         if files:
             chosen.append(f"{group}={','.join(dict.fromkeys(str(file['name']) for file in files))}")
+    if key.partition(".")[2] in ("passes", "match"):
+        return UserError(f"{key} would have no effect, as {' '.join(chosen)} spends no budget. Try schedule=uniform.")
     if key in known:
         return UserError(
             f"{key} would have no effect, as schedule= replaces the method's own timing. Use schedule.KEY."

@@ -64,6 +64,8 @@ def update_names(runs: Sequence[PlannedRun], asked_for: Iterable[MethodSettings]
     """Tags and labels reach finished runs too. A run that is only a control's reference keeps its label."""
     methods, renamed = set(map(repr, asked_for)), []
     for run in runs:
+        with suppress(OSError):  # a finished study may be read-only
+            run.keep_plugins()
         with suppress(UserError):  # a damaged result, which its status reports
             run.folder.add_tags(run.tags)
             if repr(run.settings.method) in methods and (old := run.folder.relabel(run.label)):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from cl_sweep.config.method import ADVICE_KEYS, FILE_KEYS, TIMING_KEYS, TRAINING_KEYS
 from cl_sweep.errors import UserError, did_you_mean
@@ -38,14 +38,44 @@ def check_own_keys(group: str, written: Any) -> None:
 
 
 def key_meant(config: DictConfig, key: str) -> str | None:
-    """Where a typed key goes once a schedule has replaced the method's own timing. None if it has lost its effect."""
+    """Where a typed key goes once a schedule has replaced the method's own timing. None if it has no effect."""
     section, _, name = key.partition(".")
+    if name in ("passes", "match") and section in GROUPS:
+        timing = config.get("schedule") if config.get("schedule") and not config.method.get("joint") else config.method
+        # Only a file that lists the key has a schedule that spends a budget, unless that is a plug-in.
+        target = str(OmegaConf.select(timing, "schedule._target_") or "cl_sweep.")
+        if name not in timing.keys() and target.startswith("cl_sweep."):  # noqa: SIM118 (`in` hides a missing value)
+            return None
     if section != "method" or not config.get("schedule") or config.method.get("joint"):
         return key
     only_times = not _changes_training(config.method) and name.partition(".")[0] not in TRAINING_KEYS
     if name in ("passes", "match") or (only_times and name == "label"):
         return f"schedule.{name}"
-    return None if only_times or name.partition(".")[0] in TIMING_KEYS else key
+    return None if only_times or name.partition(".")[0] in TIMING_KEYS or _only_times(config.method, name) else key
+
+
+def _only_times(method: DictConfig, name: str) -> bool:
+    """For a file's own key, such as FOREVER's days."""
+    written: Any = OmegaConf.to_container(method)
+    users = {key for key, value in written.items() if f"${{method.{name}}}" in str(value)}
+    is_a_field = written.get("_target_") and name in hyperparameters(written["_target_"])
+    return bool(users) and users <= set(TIMING_KEYS) and not is_a_field
+
+
+def source_of(config: DictConfig, key: str) -> str:
+    """A part's key that only repeats another sets that one, so that the config holds one value and not two."""
+    if not key.startswith(GROUPS) or key.count(".") < 2:
+        return key
+    written: Any = OmegaConf.to_container(config)
+    group, value = written.get(key.partition(".")[0]), written
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    reference = re.fullmatch(r"\$\{(\.*)([\w.]+)\}", str(value))
+    if not reference or str(group).count(reference[0]) > 1:
+        return key
+    dots, path = reference.groups()
+    source = ".".join([*key.split(".")[: -len(dots)], path])
+    return key if OmegaConf.is_dict(OmegaConf.select(config, source)) else source
 
 
 def combine(method: dict[str, Any], schedule: Any) -> dict[str, Any]:
@@ -75,6 +105,24 @@ def add_options(method: dict[str, Any], ema: Any) -> None:
     cls = locate(method["algorithm"]["_target_"]) if "algorithm" in method else Method
     if (method.get("memory") or {}).get("rule") == "balanced" and cls.remember is Method.remember:
         method["memory"] = method["memory"] | {"rule": None}
+
+
+def reset_idle_keys(method: dict[str, Any]) -> None:
+    """A part that is given a whole section may not read all of it. The rest is hashed as recipe=paper has it."""
+    schedule, penalty = method.get("schedule") or {}, method.get("penalty") or {}
+    if method.get("probe") and "probe" not in schedule:  # only a schedule standardises
+        method["probe"] = method["probe"] | {"std_floor": 1e-3, "clip": 3.0}
+    if method.get("added_schedule") and penalty.get("_target_") == "cl_sweep.replay.ForeverPenalty":
+        method["penalty"] = penalty | {"clock": penalty["clock"] | {"speed": 1.0}}
+    if not (schedule or method.get("replay")):
+        method |= {"passes": None, "match": None, "probe": None}
+
+
+def is_replaced(resolved: dict[str, Any]) -> bool:
+    """Whether the method was a schedule and no more, so that nothing of it is left."""
+    method, schedule = resolved["method"], resolved.get("schedule")
+    is_a_schedule = method.get("schedule") and not _changes_training(method)
+    return bool(is_a_schedule and schedule and schedule.get("name") != method.get("name"))
 
 
 def without_advice(resolved: dict[str, Any]) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from cl_sweep.store.folder import RUN_NAME, RunFolder, readable_name
 from cl_sweep.store.identity import HASH_LENGTH, digest, run_identity
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.grid import Point
+from cl_sweep.train.code_identity import code_of
 from cl_sweep.train.hooks import unknown_hooks
-from cl_sweep.train.parts import build_parts, code_identity
-from cl_sweep.train.plugins import metric_checksums
-from cl_sweep.train.tokenization import has_own_turn_end, with_cuts_marked
+from cl_sweep.train.parts import build_parts
+from cl_sweep.train.tokenization import has_own_turn_end, with_marks
 
 log = logging.getLogger(__name__)
 
@@ -61,14 +61,14 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
     def plan(point: Point) -> PlannedRun:
         settings, reference = point.settings, plan(point.reference) if point.reference else None
         model = locate_model(settings.model, settings.data.cache)
-        checksums = sources.checksums(settings)
+        checksums, code = sources.checksums(settings), code_of(settings)
         identity = run_identity(
             settings,
-            with_cuts_marked(checksums, settings, model) if model else checksums,
+            with_marks(checksums, settings, model) if model else checksums,
             model.fingerprint if model else f"{settings.model.path}@{settings.model.revision}",
-            code_identity(settings.method),
+            code.method,
             reference.identity if reference else None,
-            metric_checksums(settings),
+            code.metrics,
             model is not None and has_own_turn_end(settings, model),
         )
         run_hash, label = digest(identity), build_parts(settings.method).label
@@ -82,6 +82,9 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
             model_revision=model.revision if model else None,
             folder=RunFolder(existing(settings.study_dir).get(run_hash, settings.study_dir / name)),
             reference=reference,
+            command=point.composed.command,
+            plugin_copies={place: content for plugin in code.plugins for place, content in plugin.copies.items()},
+            plugin_code={plugin.checksum: plugin.code for plugin in code.plugins},
         )
         run = runs.setdefault((settings.study_dir, run_hash), run)
         run.tags.extend(tag for tag in settings.tags if tag not in run.tags)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from cl_sweep.config.method import MethodSettings
-from cl_sweep.model.device import deterministic_kernels
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.build import load_runner
 from cl_sweep.train.checkpoint import load_state
@@ -30,7 +29,7 @@ def train_first_task(run: PlannedRun, stop: StopRequest, live: bool) -> bool:
     if path.is_file() and load_state(path):
         return True
     witness = Witness(runner)
-    with deterministic_kernels(settings.compute.deterministic), Progress(runner, live) as progress:
+    with runner.learner.kernels(), Progress(runner, live) as progress:
         runner.listeners.append(progress)
         while not (runner.finished or stop):
             runner.advance()

@@ -8,7 +8,7 @@ from typing import Any
 
 from cl_sweep.errors import UserError
 from cl_sweep.files import write_json
-from cl_sweep.model.device import choose_device, choose_precision, deterministic_kernels, unused_gpu_warning
+from cl_sweep.model.device import choose_device, choose_precision, unused_gpu_warning
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.artifacts import keep_adapter, save_evaluated_adapters, save_sources
 from cl_sweep.train.build import load_runner
@@ -59,7 +59,7 @@ class Attempt:
 
     def work(self, stop: StopRequest, live: bool) -> bool:
         """True if the run finished."""
-        with deterministic_kernels(self.run.settings.compute.deterministic):
+        with self.runner.learner.kernels():
             return self._work(stop, live)
 
     def _work(self, stop: StopRequest, live: bool) -> bool:
@@ -121,9 +121,10 @@ class Attempt:
         self.recorder.verify()
         save_evaluated_adapters(run, self.runner, folder.adapter_path)
         save_sources(run, self.runner)
-        result = make_result(run, self.runner, self.data, self.data_warnings, self.environments)
-        write_json(folder.result_path, result)
-        folder.tidy()
+        with folder.editing():
+            result = make_result(run, self.runner, self.data, self.data_warnings, self.environments)
+            write_json(folder.result_path, result)
+            folder.tidy()
         log_result(result, self.runner.schedule.describe_summary())
         for warning in result["warnings"]:
             if warning not in already_shown:

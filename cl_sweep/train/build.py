@@ -12,25 +12,35 @@ from cl_sweep.data.encoding import EncodedTask, Encoder
 from cl_sweep.data.streams import Sources
 from cl_sweep.data.tasks import TextTask
 from cl_sweep.model.adapter import Adapter
+from cl_sweep.model.allocator import reuse_freed_memory
 from cl_sweep.model.device import choose_device, choose_precision
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import fit_targets, load_backbone, load_config, load_tokenizer
 from cl_sweep.model.packed import PackedEngine
 from cl_sweep.model.shelf import Shelf
+from cl_sweep.provenance import PACKAGE
 from cl_sweep.seeds import derive_seed
 from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
+from cl_sweep.train.code_checksums import code_checksum
 from cl_sweep.train.loop import Runner
 from cl_sweep.train.parts import build_parts
 from cl_sweep.train.result import describe_environment, what_rounds
 from cl_sweep.train.stages import Stages
 
 DEFAULT_THREADS = torch.get_num_threads()
+# The modules that compute the frozen blocks. An edit to any other leaves their cache valid.
+FROZEN_BLOCKS_CODE = (
+    "attention", "decoder", "frozen", "gpu_attention", "kernels", "loading",
+    "packing", "pointwise", "projection", "shelf",
+)  # fmt: skip
 
 
 def build_encoder(settings: RunSettings, tokenizer: Any, model_folder: Path) -> Encoder:
     limits = settings.data.max_input_tokens, settings.eval.max_new_tokens
-    return encoder_for(load_config(model_folder), tokenizer, *limits, settings.model.chat_template)
+    encoder = encoder_for(load_config(model_folder), tokenizer, *limits, settings.model.chat_template)
+    encoder.fits_answers = settings.eval.fit_answers
+    return encoder
 
 
 def encoder_for(config: Any, tokenizer: Any, max_input_tokens: int, max_new_tokens: int, chat: bool) -> Encoder:
@@ -47,7 +57,10 @@ def build_learner(settings: RunSettings, tokenizer: Any, model_folder: Path) -> 
     precision = choose_precision(settings.model.precision, device)
     backbone = load_backbone(model_folder, precision, device, settings.model.quantization)
     adapter = Adapter(backbone, lora, derive_seed(settings.seed, "adapter"))
-    return Learner(adapter, tokenizer, settings.train, settings.compute)
+    learner = Learner(adapter, tokenizer, settings.train, settings.compute)
+    if device.type == "cpu" and not learner.why_plain:
+        reuse_freed_memory()  # not in `load_model`, whose process is the caller's
+    return learner
 
 
 def build_runner(
@@ -73,10 +86,14 @@ def load_runner(run: PlannedRun, budgets: dict[str, int] | None = None) -> tuple
     return tasks, runner
 
 
+def _frozen_blocks_code() -> str:
+    return code_checksum(PACKAGE / "model" / f"{name}.py" for name in FROZEN_BLOCKS_CODE)
+
+
 def use_frozen_cache(run: PlannedRun, learner: Learner) -> None:
     limit = round(run.settings.compute.frozen_cache_gb * 1e9)
     if limit and run.settings.lora.layers and isinstance(learner.engine, PackedEngine):
         # Another device or library rounds differently.
-        machine = what_rounds(describe_environment(learner))
+        machine = what_rounds(describe_environment(learner)) | {"code_version": _frozen_blocks_code()}
         maker = run.identity["model"], learner.engine.decoder.first_adapted, machine
         learner.engine.keep_frozen_blocks_on(Shelf(run.settings.study_dir / ".frozen_layers", digest(maker), limit))

@@ -1,7 +1,6 @@
 """Checkpoints: a SHA-256, then a torch file that loads without running any code."""
 
 import hashlib
-import io
 import logging
 import pickle
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from cl_sweep.errors import UserError
-from cl_sweep.files import write_atomically
+from cl_sweep.files import replacing
 from cl_sweep.store.folder import FORMAT_VERSION, RunFolder, check_format
 
 log = logging.getLogger(__name__)
@@ -18,23 +17,36 @@ DIGEST_BYTES = 32
 
 
 def save_state(path: Path, state: dict[str, Any]) -> None:
-    buffer = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, **state}, buffer)
-    write_atomically(path, hashlib.sha256(buffer.getbuffer()).digest() + buffer.getvalue())
+    """Straight to the file, so that memory holds no copy of the state."""
+    with replacing(path) as file:
+        file.seek(DIGEST_BYTES)
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        except RuntimeError as error:
+            raise error.__context__ or error from None  # closing its archive fails too, and hides a full disk
+        checksum = _checksum(file)
+        file.seek(0)
+        file.write(checksum)
+
+
+def _checksum(file: Any) -> bytes:
+    file.seek(DIGEST_BYTES)
+    return hashlib.file_digest(file, "sha256").digest()
 
 
 def load_state(path: Path) -> dict[str, Any] | None:
     """None if the file is damaged."""
-    content = path.read_bytes()
-    if hashlib.sha256(content[DIGEST_BYTES:]).digest() != content[:DIGEST_BYTES]:
-        return None
-    try:
-        state = torch.load(io.BytesIO(content[DIGEST_BYTES:]), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{path} holds objects that only running code could restore. "
-            "A plug-in's state_dict may hold numbers, text, tensors, lists and dicts."
-        ) from error
+    with path.open("rb") as file:
+        if file.read(DIGEST_BYTES) != _checksum(file):
+            return None
+        file.seek(DIGEST_BYTES)
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise UserError(
+                f"{path} holds objects that only running code could restore. "
+                "A plug-in's state_dict may hold numbers, text, tensors, lists and dicts."
+            ) from error
     check_format(state.get("format_version"), path)
     return state
 

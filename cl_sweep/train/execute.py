@@ -13,8 +13,7 @@ from cl_sweep.model.fingerprint import fingerprint
 from cl_sweep.provenance import code_version
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.parts import code_identity
-from cl_sweep.train.plugins import metric_checksums
+from cl_sweep.train.code_identity import code_of
 from cl_sweep.train.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -91,9 +90,11 @@ def _check_unchanged(run: PlannedRun) -> None:
         != run.identity["model"]["fingerprint"]
     ):
         raise UserError(f"The model in {run.model_folder} has changed since this run was planned. Start it again.")
-    now = code_identity(run.settings.method).get("plugins", {}), metric_checksums(run.settings)
-    if now != (run.identity["method"].get("plugins", {}), run.identity.get("metrics", {})):
-        raise UserError("A plug-in's source has changed since this run was planned. Start it again.")
+    now = code_of(run.settings)
+    if {plugin.code for plugin in now.plugins} != set(run.plugin_code.values()):
+        raise UserError("A plug-in's source or data has changed since this run was planned. Start it again.")
+    if now.method.get("edited") != run.identity["method"].get("edited"):
+        raise UserError("The method's source has changed since this run was planned. Start it again.")
 
 
 class _QuietFileHandler(logging.FileHandler):

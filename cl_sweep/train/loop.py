@@ -3,7 +3,6 @@
 `advance` does one small piece of work. A checkpoint can be taken between any two.
 """
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
@@ -51,6 +50,7 @@ class Runner:
         self.listeners: list[Callable[[Event], None]] = []
         self.cursor = Cursor(phase="zero_shot" if stages.zero_shot_columns else "start")
         self.record = Record([[None] * len(self.tasks) for _ in stages], [[None] * len(self.tasks) for _ in stages])
+        self.record.cache_seconds = 0.0
         self.costs = {account: Cost() for account in ACCOUNTS}
         self.evaluated_weights: dict[int, Snapshot] = {}  # by column, after the latest stage
         self.unscored: list[list[int]] = []  # the batches left of the task being evaluated
@@ -77,7 +77,10 @@ class Runner:
             "end": self._end,
             "score": self._score,
         }
+        before = self.learner.cache_seconds
         work[self.cursor.phase]()
+        if self.record.cache_seconds is not None:
+            self.record.cache_seconds += self.learner.cache_seconds - before
 
     def enter(self, stage: Stage) -> None:
         """Tells all who need to know which stage it is. Resuming does this too."""
@@ -96,7 +99,13 @@ class Runner:
         self.measure_footprint()
         if self.settings.memory and self.stage.earlier and not self.memory:
             self._warn(f"The memory is empty as {self.stage.name} begins, so nothing of the earlier tasks is replayed.")
+        if self._keeps_probes and self.prober.probes[0] in self.memory:
+            self._warn(f"The probes of {self.stage.name} are replayed, as the memory holds all earlier rows.")
         self.cursor.phase = "train"
+
+    @property
+    def _keeps_probes(self) -> bool:
+        return bool(self.prober.probes and self.settings.probe and self.settings.probe.source == "train")
 
     def _train(self) -> None:
         cursor, stage, number = self.cursor, self.stage, self.cursor.step + 1
@@ -150,6 +159,8 @@ class Runner:
     def _end(self) -> None:
         stage = self.stage
         self._check_budget()
+        if self.cursor.stage == 0:
+            self.record.first_task_seconds = self.costs["train"].seconds
         for warning in self.schedule.end_task(stage):
             self._warn(warning)
         self.measure_footprint()
@@ -171,6 +182,8 @@ class Runner:
 
     def measure_footprint(self) -> None:
         kept: list[Any] = [self.method, self.memory, self.prober.probes, self.learner.adapter.frozen]
+        if self._keeps_probes:
+            kept.append(self.stages.probe_pool(self.cursor.stage, self.stage.memory))  # later probes come from it
         if self.average:
             kept.append(self.average.snapshot)
         if self.settings.joint:  # it needs all data at once
@@ -226,7 +239,7 @@ class Runner:
         weights = (
             adapter.switched_off() if self.cursor.phase == "zero_shot" else adapter.using(self.weights_to_evaluate())
         )
-        started, examples = time.perf_counter(), self.tasks[self.column].scored
+        started, examples = self.learner.clock(), self.tasks[self.column].scored
         if not self.unscored:
             batches = scoring_batches(examples, self.learner.score_tokens)
             self.unscored = [rows for rows in batches if any(row not in outputs for row in rows)]
@@ -234,7 +247,7 @@ class Runner:
         batch: Sequence[Example] = [examples[row] for row in rows]
         with weights:
             outputs.update(zip(rows, self.learner.generate(batch), strict=True))
-        self.costs["score"].add(batch, time.perf_counter() - started)
+        self.costs["score"].add(batch, self.learner.clock() - started)
         if not self.unscored:
             self.record_score(outputs)
 
@@ -262,7 +275,7 @@ class Runner:
     @contextmanager
     def turn(self, kind: str, *position: int) -> Iterator[Turn]:
         """Hands the model to the method for one hook, and counts what it does there."""
-        started, stage, replay = time.perf_counter(), self.stage, self.settings.replay
+        started, stage, replay = self.learner.clock(), self.stage, self.settings.replay
         step, lr, replaying = self.cursor.step, stage.train.lr, kind == "replay"
         if kind == "train":
             step += 1
@@ -288,7 +301,7 @@ class Runner:
         if self.average:
             self.average.follow(has_stepped=turn.is_step)
         self.record.has_updated |= bool(turn.updates)
-        turn.close(time.perf_counter() - started)
+        turn.close(self.learner.clock() - started)
 
     def _take_back_memory(self) -> None:
         if self.method.memory is not self.memory:  # as after `self.memory = [...]`

@@ -14,7 +14,7 @@ from cl_sweep.errors import UserError, first_line
 from cl_sweep.methods import Method
 from cl_sweep.methods.interface.memory import ADD_A_MEMORY
 from cl_sweep.replay import BatchSource, Cue, MixedBatches, Penalty, Schedule
-from cl_sweep.replay.released import IMPLEMENTED_BY, PenaltyAndBatches, as_method
+from cl_sweep.replay.released import PenaltyAndBatches, as_method
 from cl_sweep.replay.stateful import Stateful
 from cl_sweep.train import hyperparameters, plugins
 from cl_sweep.train.hooks import unknown_hooks
@@ -84,24 +84,6 @@ def build_parts(settings: MethodSettings) -> Parts:
         place: path for target in plugins.plugin_targets(settings) for place, path in plugins.own_files(target).items()
     }
     return Parts(settings, method, schedule, builder.objects, builder.plugin_keys, files)
-
-
-def code_identity(settings: MethodSettings) -> dict[str, Any]:
-    """What a run's identity holds of its method's code: checksums of plug-ins, and every version above 1."""
-    classes = {Method, *(base for target in plugins.targets_of(settings) for base in _bases(locate(target)))}
-    classes |= {IMPLEMENTED_BY[cls] for cls in classes if cls in IMPLEMENTED_BY}
-    # Only there is `version` our word. A released plug-in may have used it for something else.
-    ours = {cls for cls in classes if is_built_in(cls)}
-    ours |= set(_bases(locate(settings.algorithm["_target_"]))) if settings.algorithm else set()
-    identity = {
-        "plugins": {target: plugins.checksum(target) for target in plugins.plugin_targets(settings)},
-        "versions": {cls.__name__: vars(cls)["version"] for cls in ours if vars(cls).get("version", 1) != 1},
-    }
-    return {key: value for key, value in identity.items() if value}
-
-
-def _bases(target: Any) -> tuple[type, ...]:
-    return getattr(target, "__mro__", ())
 
 
 def _needs_memory(method: Method) -> bool:

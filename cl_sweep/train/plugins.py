@@ -1,7 +1,6 @@
 """The researcher's own source files behind a `_target_`. They are part of a run's identity."""
 
 import ast
-import hashlib
 import inspect
 import sys
 import sysconfig
@@ -14,9 +13,7 @@ from typing import Any
 from hydra.utils import get_object
 
 from cl_sweep.config.method import MethodSettings
-from cl_sweep.config.run import RunSettings
 from cl_sweep.errors import UserError, first_line
-from cl_sweep.metrics.registry import is_own
 from cl_sweep.provenance import LIBRARIES
 
 # Never followed, even where they are installed from a checkout. The result records their versions.
@@ -38,28 +35,13 @@ def is_built_in(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] == "cl_sweep"
 
 
-def targets_of(settings: MethodSettings) -> list[str]:
-    return list(_targets([settings.algorithm, settings.schedule, settings.penalty, settings.batches]))
+def parts_of(settings: MethodSettings) -> list[dict[str, Any]]:
+    """Each `_target_` of a method, with its arguments."""
+    return list(_parts([settings.algorithm, settings.schedule, settings.penalty, settings.batches]))
 
 
 def plugin_targets(settings: MethodSettings) -> list[str]:
-    return [target for target in targets_of(settings) if not target.startswith("cl_sweep.")]
-
-
-def metric_checksums(settings: RunSettings) -> dict[str, str]:
-    """Of the user's own metrics in a run."""
-    own = settings.stream.tasks
-    metrics = {own[task].metric for task in (*settings.tasks, *settings.held_out) if task in own}
-    return {metric: checksum(metric) for metric in sorted(filter(None, metrics)) if is_own(metric)}
-
-
-def checksum(target: str) -> str:
-    """Of an installed package, only the module that defines the target counts."""
-    files = [path for _, path in sorted(own_files(target).items())]
-    source = Path(inspect.getfile(locate(target)))
-    if source not in files and not is_built_in(locate(target)):
-        files.append(source)
-    return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
+    return [part["_target_"] for part in parts_of(settings) if not part["_target_"].startswith("cl_sweep.")]
 
 
 def own_files(target: str) -> dict[Path, Path]:
@@ -78,7 +60,7 @@ def own_files(target: str) -> dict[Path, Path]:
         for place, path in _modules_along(names.pop(), roots):
             if place not in found:
                 found[place] = path
-                names += _imports(path, package=".".join(place.parent.parts))
+                names += imports_of(path, package=".".join(place.parent.parts))
     return found
 
 
@@ -108,7 +90,7 @@ def parse_source(path: Path) -> ast.Module:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}.") from error
 
 
-def _imports(path: Path, package: str) -> Iterator[str]:
+def imports_of(path: Path, package: str) -> Iterator[str]:
     for node in ast.walk(parse_source(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -127,11 +109,11 @@ def _absolute(name: str, package: str) -> str:
         return ""
 
 
-def _targets(value: Any) -> Iterator[str]:
+def _parts(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict):
         if "_target_" in value:
-            yield value["_target_"]
+            yield value
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
-            yield from _targets(item)
+            yield from _parts(item)

@@ -31,3 +31,6 @@ class Record:
     first_stage_reused: bool = False
     first_format: int = 0  # of the checkpoint, if the run began under an earlier format
     zero_shot: dict[int, float] = field(default_factory=dict)  # by column
+    # None in a run that began before they were booked.
+    first_task_seconds: float | None = None  # of those of training; another run's, if it was shared
+    cache_seconds: float | None = None  # computing frozen blocks, which is in no other account

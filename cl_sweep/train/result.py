@@ -13,7 +13,7 @@ from cl_sweep.data.tasks import TextTask
 from cl_sweep.metrics import backward_transfer, forward_transfer, overall_performance
 from cl_sweep.model.files import model_name
 from cl_sweep.model.learner import Learner
-from cl_sweep.provenance import code_version, library_versions
+from cl_sweep.provenance import code_version, library_versions, now
 from cl_sweep.store.folder import FORMAT_VERSION
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.loop import Runner
@@ -120,6 +120,8 @@ def make_result(
         "added_schedule": settings.method.added_schedule and settings.method.added_schedule.name,
         "schedule": runner.schedule.summary(),
         "cost": {kind: asdict(cost) for kind, cost in (runner.costs | {"probe": runner.prober.cost}).items()},
+        "first_task_seconds": record.first_task_seconds,
+        "cache_seconds": record.cache_seconds,
         "resources": {
             "examples_kept": record.examples_kept,
             "bytes_kept": record.bytes_kept,
@@ -131,6 +133,9 @@ def make_result(
         "identity": run.identity,
         "provenance": {
             **environments[-1],
+            "command": run.command,
+            "date": now(),
+            "plugin_code": run.plugin_code,
             "model_path": settings.model.path,
             "lora_targets": runner.learner.adapter.targets,
             "model_revision": run.model_revision,

@@ -9,7 +9,7 @@ from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.errors import UserError
 from cl_sweep.methods import Task
 from cl_sweep.methods.interface.memory import Memory
-from cl_sweep.replay.probes import draw_probes
+from cl_sweep.replay.probes import draw_probes, unreplayed_rows
 from cl_sweep.replay.schedule import Stage
 
 
@@ -46,14 +46,18 @@ class Stages(list[Stage]):
     def begin(self, index: int) -> Stage:
         """Gives a stage what the memory holds now."""
         stage, probe = self[index], self.method.probe
-        probes: Sequence[Example] = ()
-        if probe:
-            held_out = [example for task in self.encoded[:index] for example in task.heldout]
-            pool = held_out if probe.source == "heldout" else self.memory
-            probes = draw_probes(pool, probe.count, stage.seed, stage.name)
+        probes = draw_probes(self.probe_pool(index, self.memory), probe.count, stage.seed, stage.name) if probe else ()
         budget = stage.budget if self.memory else 0
         self[index] = replace(stage, memory=tuple(self.memory), probes=probes, budget=budget)
         return self[index]
+
+    def probe_pool(self, index: int, memory: Sequence[Example]) -> Sequence[Example]:
+        probe = self.method.probe
+        assert probe is not None
+        if probe.source == "heldout":
+            return [example for task in self.encoded[:index] for example in task.heldout]
+        # A memory that holds all rows leaves no others.
+        return (probe.source == "train" and unreplayed_rows(self.tasks[:index], memory, probe.count)) or memory
 
     def _joint_task(self) -> Task:
         def refuse(input: str, answer: str) -> Example:

@@ -14,7 +14,6 @@ import torch
 from cl_sweep.data.batches import scoring_batches
 from cl_sweep.data.encoding import EncodedTask, Encoder, Example
 from cl_sweep.errors import UserError
-from cl_sweep.model.device import deterministic_kernels
 from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
 from cl_sweep.model.learner import Learner
 from cl_sweep.store.planned import PlannedRun
@@ -149,7 +148,7 @@ def time_a_run(run: PlannedRun, encoder: Encoder, tasks: Sequence[EncodedTask]) 
     assert run.model_folder is not None
     started = time.perf_counter()
     learner = build_learner(run.settings, encoder.tokenizer, run.model_folder)
-    with deterministic_kernels(run.settings.compute.deterministic):
+    with learner.kernels():
         return Timer(learner, tasks).timing(run, loading_seconds=time.perf_counter() - started)
 
 

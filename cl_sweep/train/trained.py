@@ -59,7 +59,8 @@ class TrainedModel:
         ]
         outputs: dict[int, str] = {}
         for rows in scoring_batches(examples, self._learner.score_tokens):
-            outputs.update(zip(rows, self._learner.generate([examples[row] for row in rows]), strict=True))
+            with self._learner.kernels():
+                outputs.update(zip(rows, self._learner.generate([examples[row] for row in rows]), strict=True))
         return [outputs[row] for row in range(len(examples))]
 
 

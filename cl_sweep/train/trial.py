@@ -15,7 +15,7 @@ from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.findings import Finding, tried
-from cl_sweep.model.device import choose_device, deterministic_kernels, driver_and_build, unused_gpu_warning
+from cl_sweep.model.device import choose_device, driver_and_build, unused_gpu_warning
 from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
 from cl_sweep.model.learner import Learner, why_plain
 from cl_sweep.model.loading import load_tokenizer
@@ -41,15 +41,16 @@ class Trial:
         self.runs, self.settings = runs, runs[0].settings
 
     def findings(self) -> Iterator[Finding]:
-        with deterministic_kernels(self.settings.compute.deterministic):
-            loaded = tried("loading", self._load)
-            yield loaded
-            if not loaded.failed:
-                yield tried("fast path", self._compare)
-                yield tried("memory", self._largest_batches)
-                yield tried("speed", self._time_a_step)
-                if self.learner.device.type == "cuda" and not self.learner.why_plain:
-                    yield tried("CUDA graphs", self._try_graphs)
+        loaded = tried("loading", self._load)
+        yield loaded
+        if loaded.failed:
+            return
+        with self.learner.kernels():
+            yield tried("fast path", self._compare)
+            yield tried("memory", self._largest_batches)
+            yield tried("speed", self._time_a_step)
+            if self.learner.device.type == "cuda" and not self.learner.why_plain:
+                yield tried("CUDA graphs", self._try_graphs)
 
     def _load(self) -> str:
         settings, folder = self.settings, self.runs[0].model_folder

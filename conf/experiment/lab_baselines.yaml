@@ -11,7 +11,7 @@ model:
   precision: bf16
 sweep:
   - seed=21,22 order=all method=uniform method.passes=4 train.lr=4e-3
-  - seed=21,22 order=all method=joint,per_task,inclora,agem,mix,ssr train.lr=4e-3
+  - seed=21,22 order=all method=joint,per_task,inclora,agem,mix,ssr method.projects=gradient train.lr=4e-3
   - seed=21,22 order=all method=moelora,mir,aim_merging
   - seed=21,22 order=all method=none train.lr=1e-3
   - seed=21,22 order=all method=ewc method.strength=1000

@@ -8,9 +8,11 @@ defaults:
 study: lab_timing
 model:
   precision: bf16
+probe:
+  source: memory
 sweep:
-  - seed=11,12,13,14 order=all method=none,baseline,fixed,gate
+  - seed=11,12,13,14 order=all method=none,baseline,fixed,gate method.compares=s
   - seed=11,12,13,14 order=all method=fixed cue=perf probe.source=heldout
-  - seed=11,12,13,14 order=all method=uniform method.match=baseline,fixed,gate
+  - seed=11,12,13,14 order=all method=uniform method.match=baseline,fixed,gate method.compares=s
   - seed=11,12,13,14 order=all method=uniform method.match=fixed cue=perf probe.source=heldout
   - seed=11,12,13,14 order=all method=even method.match=baseline

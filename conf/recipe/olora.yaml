@@ -19,6 +19,7 @@ train:
   warmup_steps: 0
 eval:
   max_new_tokens: 50
+  fit_answers: false
   normalize: punctuation
 clock:
   calibration_steps: 2

@@ -21,6 +21,7 @@ eval:
   split: test
   limit: null
   max_new_tokens: 128
+  fit_answers: true
   matrix: full
 memory:
   fraction: 0.02
@@ -37,6 +38,6 @@ probe:
   interval: 8
   count: 8
   kl_count: 6
-  source: memory
+  source: train
   std_floor: 1.0e-3
   clip: 3.0

@@ -18,5 +18,6 @@ train:
   beta2: 0.95
 eval:
   max_new_tokens: 512
+  fit_answers: false
 memory:
   fraction: 0.1

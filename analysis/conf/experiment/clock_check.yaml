@@ -10,11 +10,14 @@ eval:
   split: dev
   limit: 2
   max_new_tokens: 16
+  fit_answers: false
   matrix: ends
+probe:
+  source: memory
 sweep:
-  - stream=standard_cl,long_seq,superni method=baseline,gate
+  - stream=standard_cl,long_seq,superni method=baseline,gate method.compares=s
   - stream=standard_cl method=fixed cue=kl lambda=4
   # Which of our choices do the counts and alpha depend on?
   - stream=standard_cl method=baseline train.warmup_steps=0
-  - stream=standard_cl method=gate clock.scope=stream
-  - stream=standard_cl method=gate train.lr=3e-3
+  - stream=standard_cl method=gate method.compares=s clock.scope=stream
+  - stream=standard_cl method=gate method.compares=s train.lr=3e-3

@@ -17,7 +17,7 @@ eval:
   split: holdout
   limit: 150
 sweep:
-  - method=none,joint,per_task,inclora,moelora,agem,mix,mir,ssr,aim_merging train.lr=1e-3,2e-3,4e-3
+  - method=none,joint,per_task,inclora,moelora,agem,mix,mir,ssr,aim_merging method.projects=gradient train.lr=1e-3,2e-3,4e-3
   - method=uniform method.passes=4 train.lr=1e-3,2e-3,4e-3
   - method=ewc method.strength=10,100,1000
   - method=olora method.strength=0.05,0.5,5

@@ -1,7 +1,6 @@
 """The model as a method uses it. Every pass that is made through it is seeded, and counted in the run's cost."""
 
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -161,6 +160,13 @@ class Model:
         """For each example, answer tokens × vocabulary, without dropout or gradient."""
         return self._counted(self._learner.logits, list(examples))
 
+    def features(self, examples: Iterable[Example]) -> list["Tensor"]:
+        """For each example, what to keep in place of its logits: the input of the frozen head."""
+        return self._counted(self._learner.features, list(examples))
+
+    def logits_from(self, features: "Tensor") -> "Tensor":
+        return self._learner.logits_from(features)
+
     def losses(self, examples: Iterable[Example]) -> "Tensor":
         """For each example, the mean cross-entropy of its answer, without dropout or gradient."""
         return self._counted(self._learner.losses, list(examples))
@@ -189,7 +195,7 @@ class Model:
             raise UserError("model.generate takes a list of texts or examples. Put brackets around a single one.")
         if not (temperature >= 0 and 0 < top_p <= 1 and (max_new_tokens is None or max_new_tokens > 0)):
             raise UserError("model.generate needs temperature >= 0, 0 < top_p <= 1 and max_new_tokens >= 1.")
-        started = time.perf_counter()
+        started = self._learner.clock()
         examples = [self._as_example(prompt, max_new_tokens) for prompt in prompts]
         seeds = [self.turn.new_seed() for _ in examples]
         outputs: dict[int, list[int]] = {}
@@ -198,7 +204,7 @@ class Model:
             tokens = self._learner.generate_tokens([examples[row] for row in rows], sampling)
             outputs.update(zip(rows, tokens, strict=True))
         total = sum(len(example.prompt) + len(outputs[row]) for row, example in enumerate(examples))
-        self.turn.count_other(total, time.perf_counter() - started)
+        self.turn.count_other(total, self._learner.clock() - started)
         return [self._learner.text(outputs[row]) for row in range(len(examples))]
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
@@ -212,8 +218,8 @@ class Model:
     def _counted(self, compute: Callable[[Sequence[Example]], T], examples: Sequence[Example]) -> T:
         if not examples:
             return compute(examples)
-        started = time.perf_counter()
+        started = self._learner.clock()
         result = compute(examples)
         self._learner.wait()
-        self.turn.count_other(sum(example.length for example in examples), time.perf_counter() - started)
+        self.turn.count_other(sum(example.length for example in examples), self._learner.clock() - started)
         return result

@@ -20,14 +20,14 @@ COSTS = {
     "probe_seconds": "Probe s",
     "train_tokens": "Training tokens",
     "train_seconds": "Training s",
+    "first_task_seconds": "First task s",
+    "later_seconds": "Later tasks s",
     "other_tokens": "Other tokens",
     "other_seconds": "Other s",
     "penalty_seconds": "Penalty set-up s",
+    "cache_seconds": "Cache s",
 }
-FROZEN_CACHE_NOTE = (
-    "With lora.layers, compare tokens and not seconds: the runs that came first may also have filled the cache of "
-    "frozen layers for the others."
-)
+PUBLISHED_NOTE = "Published rows are other people's figures for Qwen3-0.6B, and were not measured here."
 RESOURCES = ("examples_kept", "bytes_kept", "trainable_weights", "extra_tokens", "told_the_task")
 TOLD_THE_TASK = "‡"
 NEVER_LEARNED = "†"
@@ -51,7 +51,7 @@ def table1(group: Group, blocks: Sequence[Block], published: bool) -> Table:
 
     notes = [SPREAD_NOTE, "Learned is the mean score of a task just after training on it. Passes are for one run."]
     if published:
-        notes.append("Published rows are other people's figures for Qwen3-0.6B, and were not measured here.")
+        notes.append(PUBLISHED_NOTE)
     if any(row.is_told_the_task for row in group.rows):
         notes.append(f"{TOLD_THE_TASK} Told the task at test time, which the other methods are not.")
     if needs_headings:
@@ -98,11 +98,15 @@ def _measured(row: Row, block: Block, keys: Sequence[str]) -> Line:
     return record, _table1_cells(record, method, keys, NEVER_LEARNED if never_learned([row]) else "")
 
 
-def _published(stream: str, keys: Sequence[str]) -> list[Line]:
+def published_figures(stream: str) -> list[Any]:
     with files("cl_sweep.report").joinpath("published.csv").open(encoding="utf-8") as file:
         figures = pd.read_csv(file).rename(columns={"replay_passes": "passes"})
     figures["source"] = "published: " + figures["source"]
-    records: list[Any] = figures[figures["stream"] == folded(stream)].assign(stream=stream).to_dict("records")
+    return figures[figures["stream"] == folded(stream)].assign(stream=stream).to_dict("records")
+
+
+def _published(stream: str, keys: Sequence[str]) -> list[Line]:
+    records = [{key: value for key, value in it.items() if key != "alpha"} for it in published_figures(stream)]
     return [(record, _table1_cells(record, f"{record['method']} ({record['source']})", keys)) for record in records]
 
 
@@ -132,16 +136,22 @@ def costs(group: Group) -> Table | None:
     values, measures = _means(group, list(COSTS)), dict(COSTS)
     if values["passes"].isna().all():
         return None
-    if not (values["penalty_seconds"] >= 0.05).any():
-        del measures["penalty_seconds"], values["penalty_seconds"]
+    for rare in ("penalty_seconds", "cache_seconds"):
+        if not (values[rare] >= 0.05).any():
+            del measures[rare], values[rare]
+    is_split = values["later_seconds"].notna().all()
+    for hidden in ["train_seconds"] if is_split else ["first_task_seconds", "later_seconds"]:
+        del measures[hidden]
     digits = {measure: 0 if measure.endswith("tokens") else 1 for measure in measures}
     notes = [
         "Means for one run. Tokens count whole examples; seconds compare only between runs on one machine.",
         "Replay is every gradient on an old task's examples or on the memory. Other is all else that a method does, "
         "such as a teacher's passes, generation, or a penalty's set-up.",
     ]
-    if any(run.setting.get("lora", {}).get("layers") for run in group.runs):
-        notes.append(FROZEN_CACHE_NOTE)
+    if is_split:
+        notes.append("A first task that runs share has the seconds of the one that trained it.")
+    if "cache_seconds" in measures:
+        notes.append("Cache is the time for frozen layers that no earlier run had computed, and is in no other column.")
     return _plain("costs", "What each method costs", values, measures, digits, notes)
 
 

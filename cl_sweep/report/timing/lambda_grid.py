@@ -1,6 +1,6 @@
 """The λ grid: each cue and weight beside the baseline and the gate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,10 @@ from cl_sweep.report.finished import Run
 from cl_sweep.report.groups import Group
 from cl_sweep.report.rows import BLOCKS_NOTE, SPREAD_NOTE, Row, headings_of, make_blocks
 from cl_sweep.report.table import NO_VALUE, Table, count, number
-from cl_sweep.report.tables.summaries import score_cells
+from cl_sweep.report.tables.summaries import PUBLISHED_NOTE, published_figures, score_cells
 
 
-def lambda_grid(group: Group, compared: Sequence[tuple[Row, Row]]) -> Table | None:
+def lambda_grid(group: Group, compared: Sequence[tuple[Row, Row]], published: bool) -> Table | None:
     rows = [row for row in group.rows if has_fixed_cue(row.first) or _schedule(row.first) in (BASELINE, GATE)]
     if all(_schedule(row.first) == BASELINE and not has_fixed_cue(row.first) for row in rows):
         return None
@@ -25,8 +25,17 @@ def lambda_grid(group: Group, compared: Sequence[tuple[Row, Row]]) -> Table | No
     headings = headings_of(blocks)
     notes = [SPREAD_NOTE, "Moved the clock is the share of probe steps at which a cue pushed it."]
     notes += [BLOCKS_NOTE] if headings else []
+    if theirs := _published(dict.fromkeys(row.stream for row in rows) if published else ()):
+        headings = (headings or {0: "Measured"}) | {len(records): "As published"}
+        records += theirs
+        notes.append(PUBLISHED_NOTE)
     lines = [_cells(record, cues) for record in records]
     return Table("lambda_grid", "The λ grid", header, lines, 2, pd.DataFrame(records), notes, headings)
+
+
+def _published(streams: Iterable[str]) -> list[dict[str, Any]]:
+    records = [it for stream in streams for it in published_figures(stream) if "drift-clock" in it["source"]]
+    return [record | {"method": f"{record['method']} (published)"} for record in records]
 
 
 def _schedule(run: Run) -> str:
@@ -53,7 +62,7 @@ def _share_moved(cue: str, run: Run) -> float | None:
 
 
 def _cells(record: dict[str, Any], cues: Sequence[str]) -> list[str]:
-    shares = [f"{cue} {record[f'moved_{cue}']:.0f}%" for cue in cues if pd.notna(record[f"moved_{cue}"])]
+    shares = [f"{cue} {record[f'moved_{cue}']:.0f}%" for cue in cues if pd.notna(record.get(f"moved_{cue}"))]
     return [
         record["stream"],
         record["method"],
@@ -61,5 +70,5 @@ def _cells(record: dict[str, Any], cues: Sequence[str]) -> list[str]:
         count(record["passes"]),
         number(record["alpha"]),
         ", ".join(shares) or NO_VALUE,
-        count(record["runs"]),
+        count(record.get("runs")),
     ]

@@ -1,5 +1,6 @@
 """A contest's candidates by their OP on the holdout. No final run is ever read here."""
 
+import re
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -20,6 +21,7 @@ class Standing:
     op: float | None = None
     bwt: float | None = None
     has_diverged: bool = False
+    failure: str = ""  # the cause, where one of its runs has failed twice alike
 
 
 class Ranking:
@@ -39,7 +41,7 @@ class Ranking:
 
     @property
     def unfinished(self) -> list[Candidate]:
-        return [one.candidate for one in self.standings if one.op is None and not one.has_diverged]
+        return [one.candidate for one in self.standings if one.op is None and not (one.has_diverged or one.failure)]
 
     def lines(self) -> list[str]:
         if not self.contest.trials:
@@ -50,7 +52,7 @@ class Ranking:
         for one in self.standings:
             values = [as_typed(one.candidate.values[key]) if key in one.candidate.values else "" for key in keys]
             scores = ["" if score is None else f"{score:.2f}" for score in (one.op, one.bwt)]
-            why = "" if one.op is not None else "diverged" if one.has_diverged else "not finished"
+            why = "diverged" if one.has_diverged else "failed" if one.failure else "not finished" * (one.op is None)
             rows.append([*values, *scores, "winner" if one.candidate is self.winner else why])
         examples = min(settings.eval.limit or settings.data.holdout, settings.data.holdout)
         runs = f"the mean of {len(trials)} runs" if len(trials) > 1 else f"order {settings.order}, seed {settings.seed}"
@@ -65,7 +67,11 @@ class Ranking:
             return [f"{name} has one setting only, and runs untuned. Type a grid, or give its file a default_grid."]
         if winner is None:
             return []
-        found = []
+        found = [
+            f"{name}: {one.candidate.name} is left out, as it failed twice: {one.failure.splitlines()[0]}"
+            for one in self.standings
+            if one.failure
+        ]
         scores = [round(one.op, DIGITS) for one in self.standings if one.op is not None]
         if (ties := scores.count(scores[0])) > 1:
             found.append(f"{name}: {ties} settings tie for the best OP, and the first of them in the grid is taken.")
@@ -85,6 +91,8 @@ class Ranking:
         if self.unfinished:
             number = counted(len(self.unfinished), "setting has", "settings have")
             return f"{self.contest.name} has no winner yet, as {number} not finished. The same command goes on."
+        if failure := next((one.failure for one in self.standings if one.failure), ""):
+            return f"{self.contest.name} has no winner, as no setting can finish: {failure.splitlines()[0]}"
         return f"{self.contest.name} has no winner, as every setting diverged. Try a lower train.lr."
 
     def _keys(self) -> list[str]:
@@ -100,9 +108,19 @@ def has_diverged(run: PlannedRun) -> bool:
     return is_own or (run.reference is not None and has_diverged(run.reference))
 
 
+def _repeated_failure(run: PlannedRun) -> str:
+    """Once may be the node's fault. The run is still tried by each command, in case twice was too."""
+    note = {} if run.folder.is_finished else read_note(run.folder.state_path)
+    causes = note.get("failures", []) if note.get("state") == "failed" else []
+    # Out of memory, for one, says how many bytes were free.
+    return causes[1] if len(causes) == 2 and len({re.sub(r"\d+", "", cause) for cause in causes}) == 1 else ""
+
+
 def _standing(candidate: Candidate) -> Standing:
     if any(map(has_diverged, candidate.trials)):
         return Standing(candidate, has_diverged=True)
+    if failure := next(filter(None, map(_repeated_failure, candidate.trials)), ""):
+        return Standing(candidate, failure=failure)
     try:
         results = [run.folder.read_result() for run in candidate.trials]
         bwts = [result["bwt"] for result in results]

@@ -2,11 +2,13 @@
 
 import json
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from cl_sweep.console import counted
 from cl_sweep.files import read_note, write_atomically
+from cl_sweep.model.files import model_name
 from cl_sweep.store.folder import find_runs, readable_name
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.launch import update_names
@@ -40,12 +42,20 @@ def announce(rankings: Sequence[Ranking]) -> list[PlannedRun]:
 
 
 def _keep(ranking: Ranking) -> None:
-    """Beside the final runs, since nobody reads the log of the job that chose them."""
+    """Beside the final runs, since nobody reads the log of the job that chose them. Other streams' rankings stay."""
     if lines := ranking.lines():
-        study = ranking.contest.candidates[0].finals[0].settings.study_dir
-        text = "\n".join([*lines, *(f"Warning: {warning}" for warning in ranking.warnings()), ""])
+        finals = ranking.contest.candidates[0].finals
         name = readable_name([ranking.contest.name.removeprefix("method=")])
-        write_atomically(study / "tuning" / f"{name}.txt", text.encode())
+        path = finals[0].settings.study_dir / "tuning" / f"{name}.txt"
+        heading = f"== {'; '.join(sorted({', '.join(_place(run)) for run in finals}))} ==\n"
+        parts = re.split(r"(?m)^(?=== )", path.read_text(encoding="utf-8")) if path.is_file() else []
+        text = "\n".join([*lines, *(f"Warning: {warning}" for warning in ranking.warnings()), ""])
+        write_atomically(path, "".join([*(it for it in parts if not it.startswith(heading)), heading, text]).encode())
+
+
+def _place(run: PlannedRun) -> tuple[str, str, str]:
+    """A winner is one only there."""
+    return run.settings.stream.name, model_name(run.settings.model), run.settings.recipe
 
 
 def _warn_of_other_settings(runs: Sequence[PlannedRun]) -> None:
@@ -57,6 +67,7 @@ def _warn_of_other_settings(runs: Sequence[PlannedRun]) -> None:
         for folder in find_runs(study):
             result = {} if folder in folders else read_note(folder.result_path)
             is_rival = (result.get("method"), result.get("added_schedule")) in methods
+            is_rival &= (result.get("stream"), result.get("model"), result.get("recipe")) in set(map(_place, own))
             if is_rival and _training(result.get("identity", {})) not in chosen:
                 others.append(folder.path.name)
         if others:
