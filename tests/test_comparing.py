@@ -79,9 +79,8 @@ def test_the_tables_show_what_makes_a_comparison_unequal(made, tmp_path, capsys)
         0,
         96,
     ]
-    assert (
-        4 * 50 * 10 < rows["bytes_kept"]["Mixed replay"] < 4 * 80 * 10 < 10 * 5 * 257 * 4 < rows["bytes_kept"]["DER++"]
-    )
+    assert 4 * 50 * 10 < rows["bytes_kept"]["Mixed replay"] < 4 * 80 * 10
+    assert 10 * 5 * 64 * 4 < rows["bytes_kept"]["DER++"] < 10 * 5 * 257 * 4  # hidden states, and not logits
     tokens = run_of(made, "derpp").tokens
     assert rows["extra_tokens"]["DER++"] == tokens["replay"] + tokens["method"]
     assert list(rows.index[rows["told_the_task"] > 0]) == ["Per-task LoRA"]
@@ -131,7 +130,7 @@ def test_a_rule_takes_the_place_of_any_methods_own(study, method):
     )
     assert len(runner.memory) == 8 and set(runner.memory) <= {*runner.stages[0].examples, *runner.stages[1].examples}
     assert runner.parts.label.endswith("(reservoir memory)" if method == "gate" else "memory in place of its own)")
-    assert runner.record.examples_kept == 8
+    assert runner.record.examples_kept == (16 if method == "gate" else 8)  # with its probes
 
 
 def test_an_option_that_changes_nothing_makes_no_new_run():

@@ -175,7 +175,7 @@ def test_processes_that_fill_a_shelf_at_once_keep_near_its_limit(tmp_path, monke
 
 
 def test_a_full_shelf_drops_the_file_that_was_used_longest_ago(tmp_path):
-    for at, name in enumerate(["read again", "oldest", "newer"]):
+    for at, name in enumerate(["read again", "oldest", "younger"]):
         shelf = Shelf(tmp_path, name, 3200)
         shelf.put(bytes(16), bytes(1000))
         os.utime(shelf.own, (at, at))
@@ -184,7 +184,7 @@ def test_a_full_shelf_drops_the_file_that_was_used_longest_ago(tmp_path):
         shelf.refresh()
         if not shelf.get(bytes(16)):
             shelf.put(bytes(16), bytes(1000))
-    assert sorted(path.name.partition("-")[0] for path in tmp_path.iterdir()) == ["new", "newer", "read again"]
+    assert sorted(path.name.partition("-")[0] for path in tmp_path.iterdir()) == ["new", "read again", "younger"]
 
 
 def test_only_an_edit_to_the_frozen_blocks_code_orphans_their_cache(study, monkeypatch):
@@ -198,16 +198,16 @@ def test_only_an_edit_to_the_frozen_blocks_code_orphans_their_cache(study, monke
     assert name() != first
 
 
-@pytest.mark.parametrize(("architecture", "path"), [("qwen3", "auto"), ("qwen3", "plain"), ("llama", "plain")])
+@pytest.mark.parametrize(("architecture", "path"), [("qwen3", "auto"), ("qwen3", "plain"), ("gpt2", "plain")])
 def test_features_give_the_logits_back_and_are_small_unless_the_model_caps_them(folders, architecture, path):
     learner, batch = learner_for(folders[architecture], f"compute.path={path}"), mixed_batch()
-    if architecture == "llama":
+    if architecture == "gpt2":
         learner.engine.model.register_forward_hook(
             lambda _, inputs, output: replace(output, logits=output.logits.tanh())
         )
     features = learner.features(batch)
     torch.testing.assert_close(list(map(learner.logits_from, features)), learner.logits(batch), atol=1e-4, rtol=0)
-    assert (features[0].shape[-1] < 257) == (architecture != "llama")
+    assert (features[0].shape[-1] < 257) == (architecture != "gpt2")
 
 
 def test_too_many_layers_are_refused(study, capsys):

@@ -125,8 +125,10 @@ def test_naming_many_namesakes_takes_work_in_proportion():
 
 
 def test_copies_of_a_method_with_two_labels_take_the_newer_one(tables):
-    old, _ = tables.runs.add("m", 50, seed=1, label="Old"), tables.runs.add("m", 52, seed=2, label="New")
-    os.utime(old.result_path, (0, 0))
+    tables.runs.add("m", 50, seed=1, label="Old")
+    new = tables.runs.add("m", 52, seed=2, label="Older")
+    new.relabel("New")
+    os.utime(new.result_path, (0, 0))  # as a copy may leave it
     assert "Joined: Old; New are one method" in tables.of_runs()
     assert tables.rows("table1", "method", "runs") == [["New", 2]]
 

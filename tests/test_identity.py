@@ -117,4 +117,5 @@ def test_a_task_keeps_its_released_hash_unless_it_was_misread(
     tmp_path, header, row, setting, released, was_read_rightly
 ):
     write(tmp_path / "t" / "train.csv", header + "\n" + "".join(row.format(at, at % 3) + "\n" for at in range(10)))
-    assert (hash_of("stream=files", f"stream.path={tmp_path}", setting) == released) == was_read_rightly
+    settings = "stream=files", f"stream.path={tmp_path}", "probe.source=memory", setting
+    assert (hash_of(*settings) == released) == was_read_rightly

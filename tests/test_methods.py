@@ -130,7 +130,7 @@ def test_derpps_gradient_is_that_of_its_loss_and_its_logits_are_not_refreshed(st
             logits(batch), torch.tensor([t for item in batch for t in item.answer])
         )
 
-    distance = (logits(memory) - torch.cat([stored[item] for item in memory])).square().mean()
+    distance = (logits(memory) - torch.cat([learner.logits_from(stored[item]) for item in memory])).square().mean()
     assert distance > 0.01
     learner.adapter.gradient.zero_()
     (cross_entropy(runner.stage.batch(1)) + 0.3 * distance + 0.5 * cross_entropy(memory)).backward()

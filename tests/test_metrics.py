@@ -133,7 +133,7 @@ def test_a_users_own_metric_scores_the_run_and_its_code_is_part_of_the_identity(
     arguments = own_metric(tmp_path, "lengths")
     first = study.run(*arguments)
     assert first.result["op"] == 50
-    write(tmp_path / "conf" / "my_metrics.py", OWN + "# edited")
+    write(tmp_path / "conf" / "my_metrics.py", OWN + "EDITED = True")
     assert study.run(*arguments).result["hash"] != first.result["hash"]
 
 

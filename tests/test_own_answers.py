@@ -244,12 +244,13 @@ def test_a_run_gives_inspects_warnings_and_they_reach_the_tables(study, tmp_path
     write(root / "t" / "train.jsonl", as_lines(rows))
     write(root / "t" / "dev.jsonl", as_lines(rows[:2]))
     write(root / "t" / "more.csv", "input,output\na,b\n")
-    warnings = study.run(*stream(root), "method=none").result["warnings"]
+    settings = [*stream(root), "eval.max_new_tokens=32"]
+    warnings = study.run(*settings, "method=none").result["warnings"]
     said = capsys.readouterr().out
     kinds = ["no task reads: t/more.csv", "blind to", "column hint", "among its train rows", "max_new_tokens=47 fits"]
     assert len(warnings) == len(kinds) and all(kind in text for kind, text in zip(kinds, warnings, strict=True))
     assert [said.count(warning) for warning in warnings] == [1] * len(kinds)
-    for command in (["inspect", *QUICK, *stream(root)], ["tables", str(study.output_dir)]):
+    for command in (["inspect", *QUICK, *settings], ["tables", str(study.output_dir)]):
         assert main(command) == 0
         shown = " ".join(capsys.readouterr().out.split())
         assert [warning for warning in warnings if warning not in shown] == []

@@ -32,6 +32,7 @@ def test_what_a_run_leaves(runs):
     result = run.result
     assert {path.name for path in run.path.iterdir()} == {
         ".lock",
+        ".result.lock",
         "adapter",
         "config.yaml",
         "predictions",
@@ -40,7 +41,7 @@ def test_what_a_run_leaves(runs):
         "trace.jsonl",
     }
     assert run.path.name == f"demo-order1-gate-tiny-smoke-seed42-{result['hash']}"
-    assert (result["format_version"], result["tasks"]) == (3, ["animal", "place", "mood"])
+    assert (result["format_version"], result["tasks"]) == (4, ["animal", "place", "mood"])
     assert [[score is None for score in row] for row in result["scores"]] == [[0, 1, 1], [0, 0, 1], [0, 0, 0]]
     assert result["op"] == pytest.approx(sum(result["scores"][2]) / 3) and result["op"] > 0
     assert result["replay_passes"] == len(result["replays"]) == sum(event["event"] == "replay" for event in run.trace)
@@ -310,7 +311,7 @@ def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys
     }
     assert (plugin / "my_parts.py").read_text() in (ROOT / "docs" / "own-schedules.md").read_text()
 
-    write(plugin / "my_parts.py", (plugin / "my_parts.py").read_text() + "# edited\n")
+    write(plugin / "my_parts.py", (plugin / "my_parts.py").read_text() + "EDITED = True\n")
     assert len(study.sweep("--config-dir", plugin, "method=falling")) == 1
 
 

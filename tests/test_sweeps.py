@@ -19,7 +19,7 @@ from cl_sweep.sweep.swept import configs_of, swept_values
         ("method=none,baseline replay.epochs=1,3", ["", "replay.epochs=1", "replay.epochs=3"]),
         ("lora.targets=[q_proj],[q_proj,v_proj]", ["lora.targets=[q_proj]", "lora.targets=[q_proj,v_proj]"]),
         ("method=olora schedule=uniform schedule.passes=1,2", ["schedule.passes=1", "schedule.passes=2"]),
-        ("method=forever method.replay.epochs=2,4", ["method.replay.epochs=2", "method.replay.epochs=4"]),
+        ("method=forever method.replay.epochs=2,4", ["replay.epochs=2", "replay.epochs=4"]),
         ("recipe=smoke,demo", ["", ""]),
     ],
 )
@@ -45,7 +45,8 @@ def test_a_new_label_reaches_finished_runs(study, capsys):
         and run.result == before
     )
     assert study.sweep("method=baseline", "method.label=Mine") == []
-    assert run.result == before | {"label": "Mine"}
+    assert run.result == before | {"label": "Mine", "relabelled": run.result["relabelled"]}
+    assert run.result["relabelled"] > before["provenance"]["date"]
     assert "is now 'Mine', and was 'Replay baseline'" in capsys.readouterr().out
     study.run("method=end", "method.match=baseline")
     assert run.result["label"] == "Mine"

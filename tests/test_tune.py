@@ -37,8 +37,8 @@ def scripted(monkeypatch):
             run.folder.write_state("failed", "Out of memory.")
             return Outcome("failed")
         finish(run, op)
-        result = run.folder.read_result() | {"method": run.settings.method.name, "identity": run.identity}
-        write_json(run.folder.result_path, result)
+        names = {"method": run.settings.method.name, "stream": "demo", "model": "tiny", "recipe": "smoke"}
+        write_json(run.folder.result_path, run.folder.read_result() | names | {"identity": run.identity})
         return Outcome("finished")
 
     monkeypatch.setattr("cl_sweep.sweep.local.execute", execute)
@@ -60,7 +60,8 @@ def test_from_a_grid_to_a_table(study, capsys):
     plain = plan(*grid, "train.lr=2e-2", "seed=1,2")
     assert sorted(run["hash"] for run in finals) == sorted(run.hash for run in plain)
     assert output.count("diverged") == 2 and "edge" not in output
-    assert (study.output_dir / "tuned" / "tuning" / "ewc.txt").read_text() in output
+    heading, ranking = (study.output_dir / "tuned" / "tuning" / "ewc.txt").read_text().split("\n", 1)
+    assert heading == "== demo, tiny, smoke ==" and ranking in output
 
     assert main(arguments) == 0
     assert "Running" not in (output := capsys.readouterr().out) and output.count("winner\n") == 2

@@ -18,7 +18,7 @@ def test_a_schedule_alone_is_the_method_of_its_name(name):
 
 
 def test_every_method_takes_a_schedule():
-    runs = plan(f"method={','.join(METHODS)}", "schedule=none,gate")
+    runs = plan(f"method={','.join({*METHODS} - {*SCHEDULES} | {'none'})}", "schedule=none,gate")
     names = Counter(run.settings.method.name for run in runs)
     assert names == dict.fromkeys(set(METHODS) - set(SCHEDULES), 2) | dict.fromkeys(("none", "gate", "joint"), 1)
     assert len({run.label for run in runs}) == len(runs)
@@ -50,7 +50,7 @@ def test_a_schedules_keys(typed, same):
         ("schedule=olora", "There is no schedule=olora"),
         ("method=olora schedule.lr=1", "Unknown key 'schedule.lr'"),
         ("method=olora schedule=gate method.lr=1", "Did you mean 'schedule.lr'"),
-        ("method=olora schedule=gate method.passes=1", "Unknown key 'method.passes'"),
+        ("method=olora schedule=gate method.passes=1", "spends no budget"),
         ("method=gate schedule=uniform method.lr=1", "would have no effect"),
         ("method=olora schedule=uniform schedule.passes=null", "schedule.passes=6"),
         ("method=olora schedule=uniform schedule.match=none", "makes no replay passes"),

@@ -33,6 +33,7 @@ def settings_parser(command: str, description: str, metavar: str = "key=value") 
     )
     add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, in one of those folders")
     add("-cp", "--config-path", metavar="DIR", type=_folder, help="a --config-dir whose config.yaml is the primary one")
+    parser.set_defaults(command="")
     return parser
 
 

@@ -29,6 +29,7 @@ class Shelf:
         self.written_since_refresh = 0
         self.is_full = False
         self.used = {self.own}
+        self.at_start = self._files()
 
     def refresh(self) -> None:
         """Finds what has been added since."""
@@ -81,16 +82,21 @@ class Shelf:
         if self.written_since_refresh >= LOOK_EVERY_BYTES:
             self.refresh()
 
+    def _files(self) -> set[tuple[int, int, Path]]:
+        """With the time of their last use, and their size."""
+        files = set()
+        for path in self.folder.glob("*.bin"):
+            with suppress(OSError):
+                files.add((path.stat().st_mtime_ns, path.stat().st_size, path))
+        return files
+
     def _evict(self, room: float, spares_own_name: bool) -> None:
-        """Never a file that this run has used, which it would need again in its next epoch."""
-        unused = []
-        for path in set(self.folder.glob("*.bin")) - self.used:
-            if not (spares_own_name and path.name.startswith(self.name)):
-                with suppress(OSError):
-                    unused.append((path.stat().st_mtime_ns, path.stat().st_size, path))
-        for _, size, path in sorted(unused):
+        """Never a file that was used since this run began: it or a run beside it needs that in the next epoch."""
+        for _, size, path in sorted(self.at_start & self._files()):
             if self.size <= room:
                 break
+            if path in self.used or (spares_own_name and path.name.startswith(self.name)):
+                continue
             with suppress(OSError):
                 path.unlink()
                 self.size -= size
