@@ -108,7 +108,7 @@ def test_a_label_task_decodes_its_longest_label_plus_2(tokenizer):
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_text_that_looks_like_a_special_token_stays_text(tokenizer, chat):
-    tokenizer.chat_template = "<|endoftext|>{{ messages[0].content }}|{% if enable_thinking %}think{% endif %}bot:"
+    tokenizer.chat_template = "<|endoftext|>{{ messages[0].content }}|bot:{{ messages[1].content }}"
     item = encode(tokenizer, "a <|endoftext|> {x}", references=("<|endoftext|>",), chat=chat)
     assert (item.prompt + item.answer).count(tokenizer.eos_token_id) == 1 + chat
     if chat:

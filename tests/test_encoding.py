@@ -1,4 +1,4 @@
-"""A row's own instruction, the token that ends a turn, and characters that a tokenizer lacks."""
+"""A row's own instruction, the limit on decoding, and the token that ends a turn."""
 
 import json
 import shutil
@@ -113,8 +113,8 @@ def chatty(model, turn_end):
     ("turn_end", "stop"),
     [
         ("<|end|>\n", "<|end|>"),
-        (" <|end|>\n<|endoftext|>", "<|end|>"),
-        (" <|endoftext|>", "<|endoftext|>"),
+        (" <|end|>\n<|endoftext|>", " <|end|>"),
+        (" <|endoftext|>", " <|endoftext|>"),
         ("\n\n", "<|endoftext|>"),
     ],
 )
@@ -124,7 +124,7 @@ def test_an_answer_ends_as_the_chat_template_ends_a_turn(model, turn_end, stop):
     for chat, expected in ((True, f"yes{stop}"), (False, " yes<|endoftext|>")):
         [item] = Encoder(tokenizer, 9, 8, None, chat).encode_task(task_of("", "x")).train
         assert tokenizer.decode(item.answer) == expected
-    assert ("own_turn_end" in run.identity["model"]) == (stop != "<|endoftext|>")
+    assert ("own_turn_end" in run.identity["model"]) == (stop.strip() != "<|endoftext|>")
     assert hash_of(f"model.path={model}") != run.hash
 
 
@@ -134,22 +134,6 @@ def test_a_run_and_its_loaded_model_stop_decoding_at_the_end_of_the_turn(study, 
     run = study.run(*LEARNS, *own, *chatty(model, "<|end|>"), "eval.max_new_tokens=6")
     assert {row["output"] for row in run.predictions["after-01/01-t.jsonl"]} == {"k"}
     assert cl_sweep.load_model(run.path).generate(["q1"]) == ["k"]
-
-
-def test_answers_that_the_tokenizer_cannot_spell_are_warned_of(model):
-    rules = json.loads((model / "tokenizer.json").read_text())
-    rules["model"]["vocab"]["<unk>"] = rules["model"]["vocab"].pop("{")
-    rules["model"]["unk_token"] = "<unk>"
-    write(model / "tokenizer.json", json.dumps(rules))
-    tokenizer = load_tokenizer(model)
-    tokenizer.unk_token = "<unk>"
-
-    def warnings(answer, text="{"):
-        task = task_of("", text, answer)
-        return list(task_warnings(task, Encoder(tokenizer, 9, 8, None).encode_task(task), settings_of()))
-
-    assert warnings("(a)") == [] and "1 of its 1 evaluated answers with characters" in warnings("{a}")[0]
-    assert "the model cannot read them" in warnings("a", text="{" * 9)[0]
 
 
 def test_a_benchmark_is_warned_of_only_from_a_twentieth_of_its_rows():

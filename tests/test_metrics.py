@@ -82,6 +82,26 @@ def test_partial_answers_in_other_scripts():
         ("final_number", "9" * 5000, "9", 0),
         ("final_number", "wednesday", "Wednesday", 100),
         ("final_number", "Friday", "Wednesday", 0),
+        *[
+            ("final_number", output, r"So $\boxed{\frac{1}{7}}$.", 100)
+            for output in ("1/7", r"\boxed{\dfrac17}, as 7 * 3 = 21", r"It is \(\frac{2}{14}\).", r"\boxed{x = 1/7}")
+        ],
+        *[
+            ("final_number", output, r"So $\boxed{\frac{1}{7}}$.", 0)
+            for output in ("7", r"\boxed{\frac{3}{7}}", r"\boxed{-\frac{1}{7}}", r"\boxed{2\frac{1}{7}}", r"\boxed{}")
+        ],
+        *[
+            ("final_number", output, "#### 1200", 100)
+            for output in (r"\boxed{1{,}200 \text{ cm}^2} or 3", "#### Step 1\n\\boxed{\\$1200}", r"1200^\circ")
+        ],
+        *[
+            ("final_number", output, "2", 0)
+            for output in (r"\sqrt{2}", "5^2", r"$2\pi$", r"\frac{x}{2}", r"\boxed{2i}")
+        ],
+        ("final_number", r"x = 3\sqrt2.", r"\boxed{3 \sqrt{2}}", 100),
+        ("final_number", r"\boxed{(2, 5)}", r"\boxed{\left(1, 5\right)}", 0),
+        ("final_number", r"\boxed{(1,5)}", r"\boxed{\left(1, 5\right)}", 100),
+        ("final_number", r"\boxed{\text{even}} for 3", r"\boxed{\text{odd}} for 3", 0),
         ("token_f1", "The cat, sat!", "a cat sat down", 80),
         ("token_f1", "cat cat", "cat dog", 50),
         ("token_f1", "", "cat", 0),

@@ -9,7 +9,7 @@ from typing import Any
 from cl_sweep.cli.settings import grid_of, parse, settings_parser
 from cl_sweep.config.run import RunSettings
 from cl_sweep.console import counted, show
-from cl_sweep.data.audit import stream_warnings, task_warnings
+from cl_sweep.data.audit import check_it_can_be_scored, stream_warnings, task_warnings
 from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
 from cl_sweep.data.tasks import TextTask
@@ -63,9 +63,12 @@ def _audit_stream(settings: RunSettings, tasks: Sequence[TextTask]) -> None:
 
     tokenizer = load_tokenizer(folder)
     encoder = build_encoder(settings, tokenizer, folder)
-    for task, encoded in [(task, encoder.encode_task(task)) for task in tasks]:
+    pairs = [(task, encoder.encode_task(task)) for task in tasks]
+    for task, encoded in pairs:
         lines = _describe_rows(task, settings) + _describe_tokens(encoded, settings, tokenizer)
         _show(task, lines, task_warnings(task, encoded, settings))
+    for _, encoded in pairs:
+        check_it_can_be_scored(encoded, settings)
 
 
 def _show(task: TextTask, lines: list[tuple[str, str]], warnings: Iterable[str]) -> None:
@@ -113,4 +116,4 @@ def _describe_tokens(task: EncodedTask, settings: RunSettings, tokenizer: Any) -
     text, answer = (
         tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (first.prompt + first.answer, first.answer)
     )
-    return [*lines, ("example", text), ("loss on", repr(answer))]
+    return [*lines, ("example", text), ("loss on", repr(answer)), ("ceiling", f"{task.ceiling:g}")]

@@ -7,11 +7,19 @@ from cl_sweep.console import counted
 from cl_sweep.data.encoding import EncodedTask
 from cl_sweep.data.own.remarks import listing
 from cl_sweep.data.tasks import TextTask
+from cl_sweep.errors import UserError
 
 # A published benchmark cannot be corrected, and most have a few such rows. They are worth a warning from this share on.
 BENCHMARK_SHARE = 0.05
 # Of a prompt's tokens. It is low because one unknown token can stand for a whole sentence.
 UNKNOWN_SHARE = 0.2
+UNREADABLE = (
+    "largely in characters that the model's tokenizer does not know, so the model cannot read them. "
+    "Use a model that knows them."
+)
+LOWEST_CEILING = 95
+# A benchmark may lose so many answers, however few of its rows are evaluated.
+FEW_ANSWERS = 2
 
 
 def stream_warnings(settings: RunSettings) -> list[str]:
@@ -50,14 +58,34 @@ def task_warnings(task: TextTask, encoded: EncodedTask | None, settings: RunSett
             f"{settings.eval.max_new_tokens} tokens that are decoded, so they cannot be produced whole. "
             f"eval.max_new_tokens={max(too_long)} fits them all."
         )
-    if matters(unknown := sum(encoded.unknown_token in row.answer[:-1] for row in encoded.scored)):
-        yield (
-            f"{task.name} has {unknown} of its {total} evaluated answers with characters that the model's tokenizer "
-            "does not know, so they can never be produced. Use a model that knows them."
-        )
-    prompts = [row.prompt for row in encoded.scored]
-    if matters(unread := sum(ids.count(encoded.unknown_token) >= UNKNOWN_SHARE * len(ids) for ids in prompts)):
-        yield (
-            f"{task.name} has {unread} of its {total} evaluated inputs largely in characters that the model's "
-            "tokenizer does not know, so the model cannot read them. Use a model that knows them."
-        )
+    if encoded.ceiling < 100:
+        yield f"{_loses_answers(encoded)}."
+    if matters(unread := _unreadable(encoded)):
+        yield f"{task.name} has {unread} of its {total} evaluated inputs {UNREADABLE}"
+
+
+def check_it_can_be_scored(task: EncodedTask, settings: RunSettings) -> None:
+    lost = round((100 - task.ceiling) / 100 * len(task.scored))
+    if task.ceiling < LOWEST_CEILING and (settings.stream.source == "files" or lost > FEW_ANSWERS):
+        raise UserError(f"{_loses_answers(task)}, so it cannot be scored.\n{_lost_answer(task)}")
+    if 2 * _unreadable(task) > len(task.scored):
+        raise UserError(f"{task.name} cannot be scored: most of its inputs are {UNREADABLE}")
+
+
+def _loses_answers(task: EncodedTask) -> str:
+    return (
+        f"{task.name} has a ceiling of {task.ceiling:g}: not all of its right answers pass through the model's "
+        "tokenizer and the metric"
+    )
+
+
+def _lost_answer(task: EncodedTask) -> str:
+    row = min(task.scored, key=lambda row: row.score(task.decode(row.answer[:-1])))
+    answer, output = row.references[0], task.decode(row.answer[:-1])
+    if row.score(output) < row.score(answer):
+        return f"The tokenizer makes {output[:60]!r} of {answer[:60]!r}. Use another model, or leave the task out."
+    return f"{row.metric} gives the right answer {answer[:60]!r} a score of {row.score(answer):g}. Use another metric."
+
+
+def _unreadable(task: EncodedTask) -> int:
+    return sum(row.prompt.count(task.unknown_token) >= UNKNOWN_SHARE * len(row.prompt) for row in task.scored)

@@ -1,19 +1,21 @@
-"""From a task's text to the token ids that the model reads."""
+"""From a task's text to the token ids that the model reads: those that the tokenizer gives the whole text."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from cl_sweep.data.chat import around_the_question, end_of_turn
+from cl_sweep.data.chat import ChatTemplate
+from cl_sweep.data.prompts import Prompt, in_chat, prompt_of
 from cl_sweep.data.tasks import TextExample, TextTask
-from cl_sweep.data.templates import Frame, frame_of
 from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric, score_answer
+from cl_sweep.metrics.registry import gives_a_right_answer_100
 from cl_sweep.seeds import derive_seed
 
 SLACK_TOKENS = 2  # beyond the longest answer, so that an output that runs on is seen to
 ROWS_AT_ONCE = 256
-OWN_INSTRUCTION = "\ufdd0"  # marks its place in a template; Unicode keeps this code point out of texts
+NO_ROW = TextExample("", "", ("",))
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,32 @@ class EncodedTask:
     heldout: tuple[Example, ...]
     instruction: str
     encode: Callable[[str, str], Example]  # a new input and its answer, in this task's template
+    decode: Callable[[Sequence[int]], str]
     unknown_token: int | None = None  # what the tokenizer makes of a character that it does not know
 
+    @cached_property
+    def ceiling(self) -> float:
+        """The score of a learner that writes each answer's very tokens, as a share of the most that it could be."""
+        best = written = 0.0
+        for row in self.scored:
+            output = self.decode(row.answer[:-1])
+            score = row.score(output)
+            written += score
+            if gives_a_right_answer_100(row.metric):
+                best += 100
+            else:
+                best += score if output == row.references[0] else max(score, row.score(row.references[0]))
+        return round(100 * written / best, 2) if best else 0.0
 
-@dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
-    shared: int
-    tokens_cut: int
+
+class Token(NamedTuple):
+    id: int
+    start: int  # in the text
+    end: int
+
+
+def output_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    return tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
 
 
 class Encoder:
@@ -78,23 +98,25 @@ class Encoder:
         context: int | None,
         chat: bool = False,
         has_encoder: bool = False,
+        vocabulary: int | None = None,
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise UserError("The model's tokenizer has no eos token, so an answer could never end. Use another model.")
+        if not tokenizer.is_fast:
+            raise UserError(f"{type(tokenizer).__name__} cannot say where in a text a token lies. Use another model.")
         self.tokenizer = tokenizer
         self.max_input_tokens = max_input_tokens
         self.max_new_tokens = max_new_tokens
         self.fits_answers = False
-        self.context = context
-        self.chat, self.has_encoder = chat, has_encoder
-        # The ids around the prompt's text.
-        self.opening, self.closing = around_the_question(tokenizer) if chat else self._specials()
-        self.stop_token: int = end_of_turn(tokenizer) if chat else tokenizer.eos_token_id
+        self.context, self.vocabulary, self.has_encoder = context, vocabulary, has_encoder
+        self.chat = ChatTemplate(tokenizer) if chat else None
+        self.specials = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        # The ids around the prompt's text. A chat template writes its own.
+        self.opening, self.closing = ((), ()) if chat else self._added_ids()
+        self.stop_token: int = self.chat.stop_token if self.chat else tokenizer.eos_token_id
 
     def encode_task(self, task: TextTask) -> EncodedTask:
-        budget = self.max_new_tokens
-        if task.labels:
-            budget = max(map(len, self._answers(task.labels, self._frame(task)))) + SLACK_TOKENS
+        budget = self._longest(task, task.labels) + SLACK_TOKENS if task.labels else self.max_new_tokens
         train, scored, heldout = (self._encode(task, rows, budget) for rows in (task.train, task.scored, task.heldout))
         if self.fits_answers and not task.labels and task.metric != "choice":
             # The evaluated answers must have no say in how probes are decoded.
@@ -104,10 +126,13 @@ class Encoder:
             name = f"generated-{derive_seed(task.name, input, answer):x}"
             return self._encode(task, [TextExample(name, input, (answer,))], budget)[0]
 
+        def decode(ids: Sequence[int]) -> str:
+            return output_text(self.tokenizer, ids)
+
         # Some tokenizers that know every byte give this role to a token that the chat template uses.
         unknown = self.tokenizer.unk_token_id
-        unknown = None if unknown in (*self.opening, *self.closing) else unknown
-        return EncodedTask(task.name, task.labels, train, scored, heldout, task.instruction, encode, unknown)
+        unknown = None if unknown in self.encode_prompt("a", 0).prompt else unknown
+        return EncodedTask(task.name, task.labels, train, scored, heldout, task.instruction, encode, decode, unknown)
 
     def _with_room(self, rows: Sequence[Example], train: Sequence[Example]) -> tuple[Example, ...]:
         """One limit for all rows, or it would give each answer's length away."""
@@ -121,15 +146,23 @@ class Encoder:
         )
 
     def outruns_limit(self, task: TextTask, answers: Sequence[str]) -> bool:
-        return any(len(ids) > self.max_new_tokens for ids in self._answers(answers, self._frame(task)))
+        return self._longest(task, answers) > self.max_new_tokens
+
+    def _longest(self, task: TextTask, answers: Sequence[str]) -> int:
+        rows = [replace(NO_ROW, references=(answer,)) for answer in answers]
+        return max(len(item.answer) - 1 for item in self.examples(task, rows, 0))
 
     def cuts_any(self, task: TextTask, examples: Sequence[TextExample]) -> bool:
         batches = (examples[at : at + ROWS_AT_ONCE] for at in range(0, len(examples), ROWS_AT_ONCE))
-        return any(prompt.tokens_cut for batch in batches for prompt in self._prompts(task, batch))
+        return any(item.tokens_cut for batch in batches for item in self.examples(task, batch, 0))
 
     def encode_prompt(self, text: str, max_new_tokens: int) -> Example:
         """Any text, to be continued. It gets no instruction and no answer mark."""
-        prompt = (*self.opening, *self._tokenize([text])["input_ids"][0], *self.closing)
+        if self.chat:
+            [(tokens, _)] = self._split([in_chat(self.chat, [("user", Prompt(text))])], ["Yes"])
+        else:
+            [tokens] = self._tokens([Prompt(text)], [""])
+        prompt = (*self.opening, *(token.id for token in tokens), *self.closing)
         if not prompt:
             raise UserError("The model cannot continue an empty text. Give model.generate at least one word.")
         if self.context is not None and len(prompt) + max_new_tokens > self.context:
@@ -137,78 +170,112 @@ class Encoder:
                 f"A prompt of {len(prompt)} tokens and {max_new_tokens} new ones exceed the model's context of "
                 f"{self.context}. Give model.generate a shorter prompt, or a lower max_new_tokens."
             )
+        self._check_ids(prompt, "A prompt")
         return Example("prompt", prompt, 0, (self.stop_token,), max_new_tokens, ("",), "exact_match")
 
-    def _specials(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _added_ids(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """A bos token, if the model expects one. An eos token after the prompt is for an encoder only."""
-        marked, bare = self.tokenizer("a")["input_ids"], self._tokenize(["a"])["input_ids"][0]
+        marked, bare = (self.tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
         start = marked.index(bare[0])
         return tuple(marked[:start]), tuple(marked[start + len(bare) :] if self.has_encoder else ())
 
-    def _frame(self, task: TextTask, own_instruction: str = "", has_input: bool = True) -> Frame:
-        # A chat template has its own mark before the answer.
-        template = "bare" if self.chat and task.template == "plain" else task.template
-        frame = frame_of(template, task, own_instruction, has_input)
-        return replace(frame, space="") if self.chat else frame
-
     def _encode(self, task: TextTask, examples: Sequence[TextExample], budget: int) -> tuple[Example, ...]:
-        if not examples:
-            return ()
-        answers = self._answers([example.references[0] for example in examples], self._frame(task))
+        encoded: list[Example] = []
+        for at in range(0, len(examples), ROWS_AT_ONCE):
+            encoded += self.examples(task, examples[at : at + ROWS_AT_ONCE], budget)
+        for example, item in zip(examples, encoded, strict=True):
+            where = example.where or f"Example {example.id} of {task.name}"
+            self._check_fits(task, item, where)
+            self._check_ids(item.prompt + item.answer, where)
+        return tuple(encoded)
+
+    def examples(self, task: TextTask, examples: Sequence[TextExample], budget: int) -> list[Example]:
+        """Without a check that the model can read them."""
+        prompts = [prompt_of(task, example, self.chat) for example in examples]
+        split = self._split(prompts, [example.references[0] for example in examples])
         encoded = []
-        for example, prompt, answer in zip(examples, self._prompts(task, examples), answers, strict=True):
+        for example, prompt, (tokens, answer) in zip(examples, prompts, split, strict=True):
+            cut = self._places_to_cut(prompt, tokens, task.cut)
+            shared = min([sum(start < prompt.shared >= end for _, start, end in tokens), *cut])
             item = Example(
                 id=example.id,
-                prompt=(*self.opening, *prompt.ids, *self.closing),
-                shared=len(self.opening) + prompt.shared,
+                prompt=(*self.opening, *(it.id for at, it in enumerate(tokens) if at not in cut), *self.closing),
+                shared=len(self.opening) + shared,
                 answer=(*answer, self.stop_token),
                 max_new_tokens=budget,
                 references=example.references,
                 metric=task.metric,
-                tokens_cut=prompt.tokens_cut,
+                tokens_cut=len(cut),
                 task=task.name,
                 input=f"{example.instruction}\n{example.input}" if example.instruction else example.input,
                 whole_prompt="\n".join(filter(None, (task.instruction, example.input))) if task.is_whole_prompt else "",
             )
-            self._check_fits(task, item, example.where or f"Example {example.id} of {task.name}")
             encoded.append(item)
-        return tuple(encoded)
+        return encoded
 
-    def _prompts(self, task: TextTask, examples: Sequence[TextExample]) -> list[Prompt]:
-        """A row's own instruction and its input share the limit. The template and the task's instruction stay whole."""
-        texts, head_lengths, places = zip(*(self._fill(task, example) for example in examples), strict=True)
-        # Whole prompts are tokenised, so an uncut one has the ids that anybody's tokenizer call gives it.
-        batch = self._tokenize(list(texts))
-        kept_before = {"left": 0, "middle": (self.max_input_tokens + 1) // 2, "right": self.max_input_tokens}[task.cut]
-        prompts = []
-        for ids, spans, head, own in zip(
-            batch["input_ids"], batch["offset_mapping"], head_lengths, places, strict=True
-        ):
-            # A token that reaches outside the row's own text belongs to the template.
-            inside = [at for start, end in own for at, (a, b) in enumerate(spans) if start <= a and b <= end]
-            cut = set(inside[kept_before : kept_before + max(0, len(inside) - self.max_input_tokens)])
-            shared = min([sum(a < head and b <= head for a, b in spans), *cut])
-            prompts.append(Prompt([token for at, token in enumerate(ids) if at not in cut], shared, len(cut)))
-        return prompts
+    def _places_to_cut(self, prompt: Prompt, tokens: Sequence[Token], where: str) -> set[int]:
+        """A row's own texts share the limit. A token that reaches outside them belongs to the template, which stays."""
+        limit = self.max_input_tokens
+        inside = [at for a, b in prompt.own for at, (_, start, end) in enumerate(tokens) if a <= start and end <= b]
+        kept_before = {"left": 0, "middle": (limit + 1) // 2, "right": limit}[where]
+        return set(inside[kept_before : kept_before + max(0, len(inside) - limit)])
 
-    def _fill(self, task: TextTask, example: TextExample) -> tuple[str, int, list[tuple[int, int]]]:
-        """The prompt's text, where its input starts, and the spans of the row's own text in it."""
-        frame = self._frame(task, OWN_INSTRUCTION if example.instruction else "", bool(example.input))
-        head, mark = (part.split(OWN_INSTRUCTION) for part in (frame.head, frame.mark))
-        # The template's text and the row's own take turns.
-        own_texts = [*[example.instruction] * (len(head) - 1), example.input, *[example.instruction] * (len(mark) - 1)]
-        text, spans = head[0], []
-        for own, template in zip(own_texts, [*head[1:], *mark], strict=True):
-            spans.append((len(text), len(text) + len(own)))
-            text += own + template
-        return text, spans[len(head) - 1][0], spans
+    def _split(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[tuple[list[Token], list[int]]]:
+        """Each prompt's tokens, and the ids of its answer."""
+        if self.has_encoder:
+            alone = self._tokens([Prompt("")] * len(answers), answers)
+            written = [[token.id for token in tokens] for tokens in alone]
+            return list(zip(self._tokens(prompts, [""] * len(prompts)), written, strict=True))
+        gap = self.chat.gap if self.chat else ""
+        endings = [prompt.space + answer + gap for prompt, answer in zip(prompts, answers, strict=True)]
+        split = []
+        for prompt, ending, tokens in zip(prompts, endings, self._tokens(prompts, endings), strict=True):
+            before = [token for token in tokens if token.start < len(prompt.text)]
+            if before and before[-1].end > len(prompt.text):
+                # A token holds some of both. Without it, the prompt would give the answer's start away.
+                split.append((self._tokens([prompt], [""])[0], self._continuation(ending)))
+            else:
+                split.append((before, [token.id for token in tokens[len(before) :]]))
+        return split
+
+    def _tokens(self, prompts: Sequence[Prompt], endings: Sequence[str]) -> list[list[Token]]:
+        texts = [prompt.text + ending for prompt, ending in zip(prompts, endings, strict=True)]
+        batch = self._tokenize(texts, reads_specials=bool(self.chat))
+        rows = []
+        for prompt, text, ids, spans in zip(prompts, texts, batch["input_ids"], batch["offset_mapping"], strict=True):
+            tokens = []
+            for id, (start, end) in zip(ids, spans, strict=True):
+                is_typed = id in self.specials and text[start:end].strip() == self.specials[id]
+                if is_typed and self.chat and not any(a < end and start < b for a, b in prompt.markup):
+                    # The user's text stays text.
+                    tokens += [Token(letters, start, end) for letters in self._continuation(text[start:end])]
+                else:
+                    tokens.append(Token(id, start, end))
+            rows.append(tokens)
+        return rows
+
+    def _continuation(self, text: str) -> list[int]:
+        """After a line break, since SentencePiece gives a space to whatever it encodes alone."""
+        encoded = self._tokenize("\n" + text, reads_specials=False)
+        return [id for id, (_, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True) if end > 1]
+
+    def _tokenize(self, text: str | list[str], reads_specials: bool) -> Any:
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        return self.tokenizer(text, split_special_tokens=not reads_specials, **options)
+
+    def _check_ids(self, ids: Sequence[int], where: str) -> None:
+        if self.vocabulary and max(ids) >= self.vocabulary:
+            raise UserError(
+                f"{where} has the token {self.tokenizer.convert_ids_to_tokens(max(ids))!r}, whose id {max(ids)} lies "
+                f"beyond the model's embedding of {self.vocabulary} rows.\n"
+                "Use the model's own tokenizer, or save the model again after resize_token_embeddings."
+            )
 
     def _check_fits(self, task: TextTask, item: Example, where: str) -> None:
         reply = max(len(item.answer), item.max_new_tokens)
         if self.context is None or len(item.prompt) + reply <= self.context:
             return
-        [empty] = self._prompts(task, [TextExample("", "", ())])
-        never_cut = len(self.opening) + len(empty.ids) + len(self.closing)
+        never_cut = len(self.examples(task, [NO_ROW], 0)[0].prompt)
         way_out = "Shorten the answer" if reply == len(item.answer) else "Lower eval.max_new_tokens"
         if never_cut + reply < self.context:
             way_out += ", or lower data.max_input_tokens"
@@ -219,19 +286,4 @@ class Encoder:
         raise UserError(
             f"{where}: a prompt of {len(item.prompt)} tokens and an answer of {reply} exceed the model's "
             f"context of {self.context}. {way_out}."
-        )
-
-    def _answers(self, texts: Sequence[str], frame: Frame) -> list[list[int]]:
-        if self.has_encoder or not frame.space:  # without a space, a token could span the mark and the answer
-            return self._tokenize(list(texts))["input_ids"]
-        # Tokenised after the mark, because some tokenizers treat a space at the very start differently.
-        batch = self._tokenize([frame.mark + frame.space + text for text in texts])
-        return [
-            [token for token, (_, end) in zip(ids, spans, strict=True) if end > len(frame.mark)]
-            for ids, spans in zip(batch["input_ids"], batch["offset_mapping"], strict=True)
-        ]
-
-    def _tokenize(self, texts: list[str]) -> Any:
-        return self.tokenizer(
-            texts, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
         )

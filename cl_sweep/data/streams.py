@@ -17,6 +17,8 @@ Checksums = dict[str, dict[str, str]]  # by task, then by split
 CUTS_INSTRUCTIONS = "cuts_instructions"
 # Likewise, where eval.fit_answers may raise the limit on decoding.
 FITS_ANSWERS = "fits_answers"
+# Likewise, where a chat template gets a conversation's turns.
+HAS_TURNS = "has_turns"
 
 
 class Source(Protocol):
@@ -57,7 +59,7 @@ class Sources:
 
     def load(self, settings: RunSettings, checksums: Checksums) -> list[TextTask]:
         source = self._by_name[settings.stream.source]
-        marks = CUTS_INSTRUCTIONS, FITS_ANSWERS
+        marks = CUTS_INSTRUCTIONS, FITS_ANSWERS, HAS_TURNS
         of_rows = {task: {k: v for k, v in own.items() if k not in marks} for task, own in checksums.items()}
         return [_as_set(source.load(settings, *task), settings) for task in of_rows.items()]
 
@@ -73,7 +75,10 @@ def _as_set(task: TextTask, settings: RunSettings) -> TextTask:
     check_scale(task.metric, task.scored[0].references, task.scored[0].input)
     return replace(
         task,
-        metric=normalized(task.metric, settings.eval.normalize),
+        # The user's own tasks are normalised as they are read.
+        metric=task.metric
+        if settings.stream.source == "files"
+        else normalized(task.metric, settings.eval.normalize, task.labels),
         template=settings.data.template or task.template,
         cut=settings.data.cut or task.cut,
         train=limited(task.train),

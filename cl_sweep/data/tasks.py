@@ -18,6 +18,7 @@ class TextExample:
     references: tuple[str, ...]
     instruction: str = ""  # its own, after the task's
     where: str = ""  # its file and row, for messages
+    turns: tuple[tuple[str, str], ...] = ()  # of a conversation; a chat template gets these for the two texts above
 
 
 @dataclass(frozen=True)

@@ -4,24 +4,12 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
+
+from cl_sweep.metrics.final_answer import final_answer
 
 # A small letter has to stand alone or before a mark, or "a cat" would be option A.
 OPTION = re.compile(r"[\s(\[*]*(?:([A-Z])(?![A-Za-z0-9]|['\u2019-][A-Za-z])|([a-z])(?=[)\]:*]|\.?[ \t]*(?:\n|$)|\. ))")
-NUMBER = re.compile(
-    r"""
-    (?P<sign>(?<![\w)%])[-\u2212][$€£]?)?  # between two terms, a dash is no sign
-    (?P<value>
-        \d+/[1-9]\d*(?![.,]?\d)
-        | (?:\d{1,3}(?:,\d{3})+(?!\d) | \d+) (?:\.\d+)? (?:[eE][-+]?\d{1,3}\b)?
-        | (?<![\w.])\.\d+
-    )
-    """,
-    re.VERBOSE | re.ASCII,
-)
-FINAL_MARK = "####"  # GSM8K's
-MAX_DIGITS = 4000  # Python refuses to convert much longer numbers
 
 
 def exact_match(output: str, references: Sequence[str]) -> float:
@@ -42,7 +30,7 @@ def choice(output: str, references: Sequence[str]) -> float:
 
 
 def final_number(output: str, references: Sequence[str]) -> float:
-    return _same_part(last_number, output, references)
+    return _same_part(final_answer, output, references)
 
 
 def folded(text: str) -> str:
@@ -56,16 +44,6 @@ def without_punctuation(text: str) -> str:
 def option_letter(text: str) -> str | None:
     match = OPTION.match(text)
     return (match[1] or match[2]).upper() if match else None
-
-
-def last_number(text: str) -> Fraction | None:
-    """The first number after ####, or else the last one."""
-    _, mark, rest = text.partition(FINAL_MARK)
-    numbers = list(NUMBER.finditer(rest))[:1] if mark else []
-    numbers = numbers or list(NUMBER.finditer(text))
-    if not numbers or len(numbers[-1]["value"]) > MAX_DIGITS:
-        return None
-    return Fraction(numbers[-1]["value"].replace(",", "")) * (-1 if numbers[-1]["sign"] else 1)
 
 
 def _same_part(part_of: Callable[[str], Any], output: str, references: Sequence[str]) -> float:

@@ -2,12 +2,20 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from numbers import Real
 
 from cl_sweep.errors import UserError, did_you_mean, first_line
-from cl_sweep.metrics.matching import choice, exact_match, exact_match_no_punctuation, final_number, identical
+from cl_sweep.metrics.matching import (
+    choice,
+    exact_match,
+    exact_match_no_punctuation,
+    final_number,
+    folded,
+    identical,
+    without_punctuation,
+)
 from cl_sweep.metrics.overlap import edit_similarity, rouge_l, rouge_l_trace, rouge_l_unicode, token_f1
 from cl_sweep.metrics.sari import sari
 
@@ -30,6 +38,8 @@ SCORERS: dict[Metric, Scorer] = {
         sari,
     )
 }
+# Raise one when a fix changes its scores.
+VERSIONS = {"final_number": 2}
 # By the value of eval.normalize.
 EXACT_MATCHES = {"case": "exact_match", "punctuation": "exact_match_no_punctuation", "none": "identical"}
 SIGNATURE = "A metric is a function of (output, references) or (output, references, source) that returns 0 to 100."
@@ -39,8 +49,18 @@ def is_own(metric: Metric) -> bool:
     return "." in metric
 
 
-def normalized(metric: Metric, normalize: str | None) -> Metric:
-    return EXACT_MATCHES[normalize] if normalize and metric in EXACT_MATCHES.values() else metric
+def gives_a_right_answer_100(metric: Metric) -> bool:
+    """SARI measures against the input too."""
+    return not is_own(metric) and metric != "sari"
+
+
+def normalized(metric: Metric, normalize: str | None, labels: Iterable[str] = ()) -> Metric:
+    """Punctuation counts where it tells labels apart, as in -1 and 1. A full stop does not."""
+    metric = EXACT_MATCHES[normalize] if normalize and metric in EXACT_MATCHES.values() else metric
+    if metric != EXACT_MATCHES["punctuation"]:
+        return metric
+    distinct = {"", *(" ".join(folded(label).removesuffix(".").split()) for label in labels)}
+    return metric if len(set(map(without_punctuation, distinct))) == len(distinct) else EXACT_MATCHES["case"]
 
 
 @cache

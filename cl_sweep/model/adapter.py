@@ -16,8 +16,8 @@ from cl_sweep.errors import UserError
 from cl_sweep.model.dropout import GivenDropout, Masks
 from cl_sweep.model.factor import Factor
 from cl_sweep.model.layer import Layer
-from cl_sweep.model.loading import last_blocks
 from cl_sweep.model.routing import Router
+from cl_sweep.model.targets import last_blocks
 
 Snapshot = list[Tensor]  # the trainable weights, and then each factor's frozen ranks
 

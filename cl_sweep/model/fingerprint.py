@@ -25,7 +25,13 @@ ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bi
 def fingerprint(folder: Path, model: ModelSettings, cache: Path) -> str:
     tokenizer = next((list(names) for names in TOKENIZERS if all((folder / name).is_file() for name in names)), [])
     names = ["config.json", *(weight_files(folder) or [WEIGHTS[0]]), *(tokenizer or TOKENIZERS[0])]
-    if missing := [name for name in names if not (folder / name).is_file()]:
+    missing = [name for name in names if not (folder / name).is_file()]
+    if missing == [*TOKENIZERS[0]] and (folder / TOKENIZER_CONFIG).is_file():
+        raise UserError(
+            f"The tokenizer in {folder} has no tokenizer.json, and one without it, such as ByT5's, is not supported.\n"
+            "Add that file, or use another model."
+        )
+    if missing:
         raise UserError(
             f"{folder} is not a whole model: it lacks {missing[0]}. Give a folder that save_pretrained wrote."
         )

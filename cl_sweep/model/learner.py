@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
 from cl_sweep.config.run import ComputeSettings, TrainSettings
-from cl_sweep.data.encoding import Example
+from cl_sweep.data.encoding import Example, output_text
 from cl_sweep.errors import UserError
 from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.decoder import why_not_packed
@@ -65,6 +65,7 @@ class Learner:
         self.compute = compute
         self.device = adapter.weights.device
         self.output_sums: OutputSums | None = None
+        self.warnings: list[str] = []  # about the model's files
         self.score_tokens = compute.score_tokens or SCORE_TOKENS[self.device.type]
 
         model = adapter.model.get_base_model()
@@ -333,4 +334,4 @@ class Learner:
         self.adapter.masks.draw(seed, count, [of_source if it else own for it in self.adapter.reads_source])
 
     def text(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+        return output_text(self.tokenizer, tokens)

@@ -1,6 +1,5 @@
 """Loading the tokenizer and the frozen backbone, after every check that can be made without weights."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +8,9 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
-from transformers.pytorch_utils import Conv1D
 
-from cl_sweep.config.run import LoraSettings
 from cl_sweep.errors import UserError, first_line, is_out_of_memory
 
-log = logging.getLogger(__name__)
-
-FUSED_QKV_LAYERS = ("qkv_proj", "c_attn", "query_key_value", "Wqkv")
 T5_TYPES = ("t5", "mt5", "umt5")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -51,52 +45,11 @@ def _model_class(config: Any) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
-def last_blocks(model: Any, count: float | None) -> dict[str, Any]:
-    """The arguments of LoraConfig that put the adapter on the last `count` blocks, in T5 of both stacks."""
-    if count is None:
-        return {}
-    stacks = {
-        (name.rpartition(".")[2], len(module))
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.ModuleList) and not any(map(str.isdecimal, name.split(".")))
-    }
-    if len(stacks) != 1:
-        raise UserError("lora.layers needs a model with one stack of layers, or two of one depth. Set it to null.")
-    [(name, depth)] = stacks
-    count = int(count) or max(1, round(count * depth))
-    if count > depth:
-        raise UserError(f"lora.layers={count} is more than the model's {depth} layers. Lower it, or set it to null.")
-    return {"layers_to_transform": list(range(depth - count, depth)), "layers_pattern": name}
-
-
-def fit_targets(folder: Path, lora: LoraSettings) -> tuple[str, ...]:
-    """Checks each target, since PEFT ignores a target that matches nothing as long as another one matches."""
-    config, targets = load_config(folder), lora.targets
+def load_outline(folder: Path) -> Any:
+    """The model without its weights."""
+    config = load_config(folder)
     with _reading(folder), torch.device("meta"):
-        model = _model_class(config).from_config(config, trust_remote_code=False)
-    last_blocks(model, lora.layers)
-    if config.is_encoder_decoder and targets == ("q_proj", "v_proj"):
-        return "q", "v"
-    layers = [
-        f".{name}"
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-    ]
-
-    def has(target: str) -> bool:
-        return any(layer.endswith(f".{target}") for layer in layers)
-
-    fused = next(filter(has, FUSED_QKV_LAYERS), None)
-    if targets == ("q_proj", "v_proj") and not has("q_proj") and fused:
-        log.info("This model computes q, k and v in one layer, so the adapter goes on %s.", fused)
-        return (fused,)
-    for target in targets:
-        if not has(target):
-            choices = ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
-            raise UserError(
-                f"The model has no layer '{target}' for the adapter. Set lora.targets=[...] from: {choices}."
-            )
-    return targets
+        return _model_class(config).from_config(config, trust_remote_code=False)
 
 
 def load_backbone(folder: Path, precision: str, device: torch.device, quantization: str | None = None) -> Any:
@@ -118,6 +71,10 @@ def load_backbone(folder: Path, precision: str, device: torch.device, quantizati
             layer.support_avx512bf16_for_cpu = False
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"The weights in {folder} lack {missing[0]}, which would be random. Use a whole model.")
+    model.unused_weights = sorted(report["unexpected_keys"])
+    if config.is_encoder_decoder and getattr(model.config, "decoder_start_token_id", None) is None:
+        start = model.generation_config.decoder_start_token_id
+        model.config.decoder_start_token_id = model.config.pad_token_id if start is None else start  # as T5 was trained
     # The model's own config may ask for sampling or penalties; decoding here is always argmax.
     model.generation_config = GenerationConfig()
     return model

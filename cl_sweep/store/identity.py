@@ -16,6 +16,8 @@ LATER_KEYS: dict[tuple[str, str], Any] = {
     ("memory", "rule"): None,
     ("model", "quantization"): None,
     ("model", "own_turn_end"): False,
+    ("model", "whole_text"): False,
+    ("model", "fitted_targets"): False,
     ("lora", "layers"): None,
     ("data", "template"): None,
     ("data", "cut"): None,
@@ -42,7 +44,7 @@ def run_identity(
     code: dict[str, Any],
     reference: dict[str, Any] | None,
     metric_code: dict[str, str],
-    own_turn_end: bool,
+    model_marks: dict[str, bool],
 ) -> dict[str, Any]:
     """`code` holds the checksums of the method's plug-ins and the versions of its classes, where it has any."""
     method = {key: value for key, value in asdict(settings.method).items() if value is not None and key not in NAMES}
@@ -61,7 +63,7 @@ def run_identity(
             "precision": settings.model.precision,
             "chat_template": settings.model.chat_template,
             "quantization": settings.model.quantization,
-            "own_turn_end": own_turn_end,
+            **model_marks,
         },
         "lora": asdict(settings.lora),
         "data": {key: getattr(data, key) for key in ("max_input_tokens", "holdout", "template", "cut")},

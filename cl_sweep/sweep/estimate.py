@@ -98,7 +98,7 @@ def _caching(size: TaskSize, cache: FrozenCache) -> tuple[float, float]:
 def _stages(run: PlannedRun, sizes: Sequence[TaskSize]) -> Stages:
     """The run's own, on tasks that have the right number of blank examples."""
 
-    def refuse(input: str, answer: str) -> NoReturn:
+    def refuse(*arguments: object) -> NoReturn:
         raise NotImplementedError
 
     matched = None
@@ -109,7 +109,7 @@ def _stages(run: PlannedRun, sizes: Sequence[TaskSize]) -> Stages:
             passes = expected_passes(_stages(reference, sizes), build_parts(reference.settings.method))
             matched = dict(zip(run.settings.tasks, passes, strict=True))
     tasks = [
-        EncodedTask(name, (), (BLANK,) * size.train.count, (), (), "", refuse)
+        EncodedTask(name, (), (BLANK,) * size.train.count, (), (), "", refuse, refuse)
         for name, size in zip(run.checksums, sizes, strict=True)
     ]
     return Stages(run.settings, tasks, matched)

@@ -71,12 +71,8 @@ def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choic
         return [Choice(prefix, key, "", None)]
     if not text.strip() and not key.endswith(".instruction"):
         raise UserError(f"{key} has no value. Write {key}=VALUE, with no space after the =.")
-    if literal := LITERAL_KEY.fullmatch(key):
-        return [_literal(prefix, key, text, has_lines=literal[2] == "template")]
-    if key == "data.template" and "{input}" in text:
-        return [_literal(prefix, key, text, has_lines=True)]
-    if key == "data.template" and "{input}" in text:
-        return [_literal(prefix, key, text, has_lines=True)]
+    if LITERAL_KEY.fullmatch(key) or (key == "data.template" and "{input}" in text):
+        return [_literal(prefix, key, text, space_after=argument[len(argument.rstrip()) :])]
     if key == "tags":
         return [Choice(prefix, key, text, _tags(text))]
     is_text = key in TEXT_KEYS or SLURM_TEXT.fullmatch(key)
@@ -118,12 +114,14 @@ def _tags(text: str) -> list[str]:
     return ["".join(spellings).strip() for spellings in found]
 
 
-def _literal(prefix: str, key: str, text: str, has_lines: bool) -> Choice:
+def _literal(prefix: str, key: str, text: str, space_after: str) -> Choice:
     if text == "null":
         return Choice(prefix, key, text, None)
     is_quoted = len(text) > 1 and text[0] in "'\"" and text[-1] == text[0] and text[0] not in text[1:-1]
-    value = text[1:-1] if is_quoted else text
-    return Choice(prefix, key, text, value.replace("\\n", "\n") if has_lines else value)
+    if not key.endswith(".template"):
+        return Choice(prefix, key, text, text[1:-1] if is_quoted else text)
+    text = text if is_quoted else text + space_after
+    return Choice(prefix, key, text, (text[1:-1] if is_quoted else text).replace("\\n", "\n"))
 
 
 def parse_axes(arguments: list[str], options: Callable[[str], list[str]]) -> dict[str, list[Choice]]:

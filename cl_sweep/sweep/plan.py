@@ -18,8 +18,8 @@ from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.grid import Point
 from cl_sweep.train.code_identity import code_of
 from cl_sweep.train.hooks import unknown_hooks
+from cl_sweep.train.marks import model_marks, with_marks
 from cl_sweep.train.parts import build_parts
-from cl_sweep.train.tokenization import has_own_turn_end, with_marks
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
             code.method,
             reference.identity if reference else None,
             code.metrics,
-            model is not None and has_own_turn_end(settings, model),
+            model_marks(settings, model) if model else {},
         )
         run_hash, label = digest(identity), build_parts(settings.method).label
         name = f"{_readable_name(settings, label)}-{run_hash if model else '?' * HASH_LENGTH}"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cl_sweep.config.run import RunSettings
+from cl_sweep.data.audit import check_it_can_be_scored
 from cl_sweep.data.encoding import EncodedTask, Encoder
 from cl_sweep.data.streams import Sources
 from cl_sweep.data.tasks import TextTask
@@ -15,9 +16,11 @@ from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.allocator import reuse_freed_memory
 from cl_sweep.model.device import choose_device, choose_precision
 from cl_sweep.model.learner import Learner
-from cl_sweep.model.loading import fit_targets, load_backbone, load_config, load_tokenizer
+from cl_sweep.model.loading import load_backbone, load_config, load_outline, load_tokenizer
 from cl_sweep.model.packed import PackedEngine
 from cl_sweep.model.shelf import Shelf
+from cl_sweep.model.soundness import check_a_pass, check_no_adapter, check_weights
+from cl_sweep.model.targets import fit_targets
 from cl_sweep.provenance import PACKAGE
 from cl_sweep.seeds import derive_seed
 from cl_sweep.store.identity import digest
@@ -44,8 +47,9 @@ def build_encoder(settings: RunSettings, tokenizer: Any, model_folder: Path) -> 
 
 
 def encoder_for(config: Any, tokenizer: Any, max_input_tokens: int, max_new_tokens: int, chat: bool) -> Encoder:
-    context = getattr(config, "max_position_embeddings", None)
-    return Encoder(tokenizer, max_input_tokens, max_new_tokens, context, chat, config.is_encoder_decoder)
+    of_text = config if config.is_encoder_decoder else config.get_text_config()
+    context, vocabulary = (getattr(of_text, key, None) for key in ("max_position_embeddings", "vocab_size"))
+    return Encoder(tokenizer, max_input_tokens, max_new_tokens, context, chat, config.is_encoder_decoder, vocabulary)
 
 
 def build_learner(settings: RunSettings, tokenizer: Any, model_folder: Path) -> Learner:
@@ -53,11 +57,15 @@ def build_learner(settings: RunSettings, tokenizer: Any, model_folder: Path) -> 
     device = choose_device(settings.compute.device)
     if device.index is not None:
         torch.cuda.set_device(device)  # or whatever names no device would take memory on GPU 0
-    lora = replace(settings.lora, targets=fit_targets(model_folder, settings.lora))
+    check_no_adapter(model_folder)
+    lora = replace(settings.lora, targets=fit_targets(load_outline(model_folder), settings.lora))
     precision = choose_precision(settings.model.precision, device)
     backbone = load_backbone(model_folder, precision, device, settings.model.quantization)
+    warnings = check_weights(backbone, model_folder)
     adapter = Adapter(backbone, lora, derive_seed(settings.seed, "adapter"))
+    check_a_pass(adapter)
     learner = Learner(adapter, tokenizer, settings.train, settings.compute)
+    learner.warnings = warnings
     if device.type == "cpu" and not learner.why_plain:
         reuse_freed_memory()  # not in `load_model`, whose process is the caller's
     return learner
@@ -81,6 +89,8 @@ def load_runner(run: PlannedRun, budgets: dict[str, int] | None = None) -> tuple
     tasks = Sources().load(run.settings, run.checksums)
     encoder = build_encoder(run.settings, load_tokenizer(run.model_folder), run.model_folder)
     encoded = [encoder.encode_task(task) for task in tasks]
+    for task in encoded:
+        check_it_can_be_scored(task, run.settings)
     runner = build_runner(run.settings, encoder, encoded, run.model_folder, budgets)
     use_frozen_cache(run, runner.learner)
     return tasks, runner

@@ -49,6 +49,7 @@ def describe_tasks(tasks: list[TextTask], runner: Runner) -> dict[str, Any]:
             "instruction": task.instruction,
             "labels": task.labels,
             "majority": _majority(task) if task.labels else None,
+            "ceiling": encoded.ceiling,
             "train": len(task.train),
             "heldout": len(task.heldout),
             "scored": len(task.scored),
@@ -63,7 +64,8 @@ def describe_tasks(tasks: list[TextTask], runner: Runner) -> dict[str, Any]:
 
 def data_warnings(settings: RunSettings, tasks: list[TextTask], runner: Runner) -> list[str]:
     pairs = zip(tasks, runner.tasks, strict=True)
-    return stream_warnings(settings) + [text for pair in pairs for text in task_warnings(*pair, settings)]
+    of_tasks = [text for pair in pairs for text in task_warnings(*pair, settings)]
+    return runner.learner.warnings + stream_warnings(settings) + of_tasks
 
 
 def _majority(task: TextTask) -> float:

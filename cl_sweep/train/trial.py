@@ -10,6 +10,7 @@ import torch
 
 from cl_sweep.config.run import ComputeSettings, RunSettings
 from cl_sweep.console import duration
+from cl_sweep.data.audit import check_it_can_be_scored
 from cl_sweep.data.batches import count_steps, scoring_batches
 from cl_sweep.data.encoding import EncodedTask, Example
 from cl_sweep.data.streams import Sources
@@ -59,7 +60,9 @@ class Trial:
         self.tasks: list[EncodedTask] = []
         for run in {repr(sorted(run.checksums.items())): run for run in self.runs}.values():
             encoder = build_encoder(run.settings, tokenizer, folder)
-            self.tasks += map(encoder.encode_task, Sources().load(run.settings, run.checksums))
+            for task in map(encoder.encode_task, Sources().load(run.settings, run.checksums)):
+                check_it_can_be_scored(task, run.settings)
+                self.tasks.append(task)
         plainly = replace(settings, compute=replace(settings.compute, path="plain"))
         self.learner = learner = build_learner(plainly, tokenizer, folder)
         learner.stop_token = encoder.stop_token

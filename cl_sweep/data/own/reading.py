@@ -18,7 +18,7 @@ from cl_sweep.data.own.values import LETTERS
 from cl_sweep.data.tasks import Selection, TextExample, TextTask, select_rows
 from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric
-from cl_sweep.metrics.registry import normalized
+from cl_sweep.metrics.registry import VERSIONS, normalized
 
 METRIC_NAMES = {"exact_match": "exact match", "rouge_l": "ROUGE-L"}
 
@@ -53,9 +53,13 @@ class TaskReader:
         instruction = self._instruction(labels)
         self._remark_on_rows(labels, is_trained=selection.train_limit != 0)
         # What was added later counts only where it applies, so that other runs keep their hashes.
-        regrouped = [sorted(part.rows) for part in (set_aside, holdout) if part.is_regrouped]
+        later: list[object] = [sorted(part.rows) for part in (set_aside, holdout) if part.is_regrouped]
+        later += [VERSIONS[metric]] if metric in VERSIONS else []
+        if (scored_by := self._normalized(metric)) != normalized(metric, self.normalize):
+            self.remarks.note("keeps its punctuation in exact match, since that tells its answers apart")
+            later.append(scored_by)
         checksums = {name: survey.checksum for name, survey in self.surveys.items()}
-        checksums["reading"] = hashlib.sha256(ascii((instruction, metric, labels, *regrouped)).encode()).hexdigest()
+        checksums["reading"] = hashlib.sha256(ascii((instruction, metric, labels, *later)).encode()).hexdigest()
 
         train = (row for at, row in enumerate(self._examples("train") if inputs else ()) if at not in set_aside.rows)
         if evaluated:
@@ -63,7 +67,8 @@ class TaskReader:
         else:
             scored = (row for at, row in enumerate(self._examples("train")) if at in set_aside.rows)
             scored_rows = len(set_aside.rows)
-        task = TextTask(self.name, instruction, metric, labels, tuple(self.remarks.notes), tuple(self.remarks.warnings))
+        remarks = tuple(self.remarks.notes), tuple(self.remarks.warnings)
+        task = TextTask(self.name, instruction, scored_by, labels, *remarks)
         held = holdout.rows if holdout.is_regrouped else None
         return select_rows(task, train, len(inputs), scored, scored_rows, selection, held), checksums
 
@@ -104,7 +109,8 @@ class TaskReader:
 
     def _examples(self, split: str) -> Iterator[TextExample]:
         for number, row in enumerate(self._rewritten(split), 1):
-            yield TextExample(f"{self.name}-{split}-{number}", row.input, row.references, row.instruction, row.where)
+            name = f"{self.name}-{split}-{number}"
+            yield TextExample(name, row.input, row.references, row.instruction, row.where, row.turns)
 
     def _seeded_split(self, inputs: list[int]) -> SetAside:
         if len(inputs) < 2:
@@ -126,7 +132,7 @@ class TaskReader:
         if self.first_index is not None:
             self._survey(*self.surveys)
         main, is_label_column = self.surveys[self.main], self.rows.first_shapes[self.main].output == "label"
-        matched_by = normalized("exact_match" if asked in (None, "choice") else str(asked), self.normalize)
+        matched_by = self._normalized("exact_match" if asked in (None, "choice") else str(asked))
         found = Labels(main, self.source.listed_labels(), matched_by)
         if found.listed and (unlisted := sorted(a for a in main.answers if found.key(a) not in found.listed)):
             raise UserError(f"{self.settings.labels_file} lacks the label {unlisted[0]!r} of the train file. Add it.")
@@ -149,6 +155,12 @@ class TaskReader:
         if is_exact and found.fold:
             self._respell(found if labels else None)
         return "rouge_l_unicode" if metric == "rouge_l" else metric, labels
+
+    def _normalized(self, metric: Metric) -> Metric:
+        """Among many answers, words may well differ in a comma alone. Numbers and symbols must stay apart."""
+        seen = {plain_number(answer) for survey in self.surveys.values() for answer in survey.answers}
+        apart = [answer for answer in seen if len(seen) <= answers.MAX_LABELS or not any(map(str.isalpha, answer))]
+        return normalized(metric, self.normalize, apart)
 
     def _respell(self, labels: Labels | None) -> None:
         self.has_plain_numbers = any(survey.counts["padded number"] for survey in self.surveys.values())

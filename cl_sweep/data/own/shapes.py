@@ -35,6 +35,7 @@ class Row(NamedTuple):
     references: tuple[str, ...]
     choices: tuple[str, ...] = ()  # those that the input lists by letter
     has_turns_left: bool = False  # after the answer, in a conversation
+    turns: tuple[Turn, ...] = ()  # before the answer, unless that is one question
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,9 @@ class Shape:
 
     def read(self, record: Record, where: str) -> Row:
         row = self._read_columns(record, where) if self.inputs else self._read_chat(record, where)
-        if self.system:
-            row = row._replace(instruction=_lines(_optional(record, self.system[0], where), row.instruction))
+        if self.system and (system := _optional(record, self.system[0], where)):
+            turns = row.turns or (("User", _lines(row.instruction, row.input)),)
+            row = row._replace(instruction=_lines(system, row.instruction), turns=(("System", system), *turns))
         size = len(row.instruction) + len(row.input) + sum(map(len, row.references))
         if 4 * size > MAX_EXAMPLE_BYTES:
             size = len("".join((row.instruction, row.input, *row.references)).encode())
@@ -81,13 +83,15 @@ class Shape:
             listed = lettered(choices) or as_prose(record[self.choices[0]], self.choices[0], where, required=False)
             if not (listed in text or _lists_by_letter(text, choices)):
                 text = _lines(text, listed)
+        turns: tuple[Turn, ...] = ()
         if self.history and (earlier := _earlier_turns(record[self.history[0]], where)):
-            instruction, text = "", transcript([*earlier, ("User", _lines(instruction, text))])
+            turns = (*earlier, ("User", _lines(instruction, text)))
+            instruction, text, turns = "", transcript(list(turns)), () if earlier[0][0] == "History" else turns
 
         references = self._references(record, where, choices)
         if names:
             references = tuple(LETTERS[names.index(name)] if name in names else name for name in references)
-        return Row(where, instruction, text, references, tuple(choices))
+        return Row(where, instruction, text, references, tuple(choices), turns=turns)
 
     def _input(self, record: Record, where: str, choices: list[str]) -> str:
         def text_of(column: str) -> str:
@@ -135,7 +139,8 @@ class Shape:
         last = max(at for at, role in enumerate(roles) if role == "Assistant")
         instruction, answer = _lines(*(text for _, text in turns[:first])), turns[last][1]
         references = (answer,) if answer else ()
-        return Row(where, instruction, transcript(turns[first:last]), references, (), last + 1 < len(turns))
+        before = tuple(turns[:last]) if last > 1 else ()
+        return Row(where, instruction, transcript(turns[first:last]), references, (), last + 1 < len(turns), before)
 
 
 def _scores(record: Record, where: str) -> dict[str, float]:

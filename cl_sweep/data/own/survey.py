@@ -24,7 +24,7 @@ TRAITS = {
     for name, pattern in {
         "number": r"\A-?\d+(?:\.\d+)?(?:[eE][-+]\d\d)?\Z",
         "leading zero": r"\A0\d+\Z",
-        "final number": rf"####\s*{_NUMBER}|{_CONCLUSION}[$*]*{_NUMBER}[^\w\\]*\Z",
+        "final number": rf"####\s*{_NUMBER}|\\boxed\{{|{_CONCLUSION}[$*]*{_NUMBER}[^\w\\]*\Z",
         "conclusion": rf"####\s*\S[^\n]*\Z|\w.*{_CONCLUSION}[^\n]{{1,60}}\Z|\s{_NUMBER}\.?\Z",
         "marked option": rf"{_CONCLUSION}\(?[A-J](?:[).:,\n]|\Z)",
         "option": r"\A\(?(?:[A-J](?:[).:,]+\s|[ \t]*\n|[).]?\Z)|[B-HJ] |[a-j][).:]\s)",

@@ -1,0 +1,110 @@
+"""The layers that get the adapter: some in every block of the language model, and none outside it."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from cl_sweep.config.run import LoraSettings
+from cl_sweep.errors import UserError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_TARGETS = ("q_proj", "v_proj")
+# What a block without them has in their place: T5's names, or one layer for all that the block's mixer reads.
+STAND_INS = ("q", "v", "qkv_proj", "c_attn", "query_key_value", "Wqkv", "in_proj_qkv", "in_proj_qkvz", "in_proj")
+IN_A_BLOCK = re.compile(r"(?P<stack>.+?)\.(?P<number>\d+)\..+")
+
+Block = tuple[str, int]  # its stack's name, and its number
+
+
+def fit_targets(model: Any, lora: LoraSettings) -> tuple[str, ...]:
+    """PEFT itself is content as long as any one target matches any one layer."""
+    numbers = last_blocks(model, lora.layers).get("layers_to_transform")
+    own = _language_layers(model)
+    blocks: dict[Block | None, list[str]] = {}
+    for layer, block in own.items():
+        if numbers is None or (block and block[1] in numbers):
+            blocks.setdefault(block, []).append(layer)
+    layers = [layer for names in blocks.values() for layer in names]
+    blocks.pop(None, None)
+
+    if lora.targets == DEFAULT_TARGETS:
+        targets = tuple(sorted({name for names in blocks.values() for name in _usual_targets(names)}))
+        if targets != DEFAULT_TARGETS and not model.config.is_encoder_decoder:
+            log.info("Not every block of this model has q_proj and v_proj. The adapter goes on %s.", ", ".join(targets))
+    else:
+        targets = lora.targets
+        _check_typed(targets, layers, list(blocks.values()))
+    if _matching(targets, (layer for layer in _linear_layers(model) if layer not in own)):
+        return tuple(_matching(targets, layers))  # a vision tower, say, has the same short names
+    return targets
+
+
+def last_blocks(model: Any, count: float | None) -> dict[str, Any]:
+    """The arguments of LoraConfig that put the adapter on the last `count` blocks, in T5 of both stacks."""
+    if count is None:
+        return {}
+    names = {block[0] for block in _language_layers(model).values() if block}
+    stacks = {(name.rpartition(".")[2], len(model.get_submodule(name))) for name in names}
+    if len(stacks) != 1:
+        raise UserError("lora.layers needs a model with one stack of layers, or two of one depth. Set it to null.")
+    [(name, depth)] = stacks
+    count = int(count) or max(1, round(count * depth))
+    if count > depth:
+        raise UserError(f"lora.layers={count} is more than the model's {depth} layers. Lower it, or set it to null.")
+    return {"layers_to_transform": list(range(depth - count, depth)), "layers_pattern": name}
+
+
+def _usual_targets(block: Sequence[str]) -> list[str]:
+    names = _short(block)
+    return [it for it in names if it in DEFAULT_TARGETS] or [it for it in names if it in STAND_INS] or names[:1]
+
+
+def _check_typed(targets: Sequence[str], layers: Sequence[str], blocks: Sequence[Sequence[str]]) -> None:
+    for target in targets:
+        if not _matching([target], layers):
+            raise UserError(
+                f"The language model has no layer '{target}' for the adapter. "
+                f"Set lora.targets=[...] from: {', '.join(_short(layers))}."
+            )
+    missed = [block for block in blocks if not _matching(targets, block)]
+    if missed and not any("." in target for target in targets):
+        chosen = _matching(targets, layers)[0].split(".")[-2:]
+        raise UserError(
+            f"lora.targets misses {len(missed)} of the model's {len(blocks)} blocks, which have "
+            f"{', '.join(_short(missed[0]))}.\n"
+            f"Add one of those. To choose the other blocks, name a target with its place, as in {'.'.join(chosen)}."
+        )
+
+
+def _language_layers(model: Any) -> dict[str, Block | None]:
+    """The language model is the smallest module that has both the token embeddings and a stack of blocks."""
+    layers, embeddings = _linear_layers(model), model.get_input_embeddings()
+    path = next(name for name, module in model.named_modules() if module is embeddings).split(".")
+    for end in reversed(range(len(path))):
+        prefix = "".join(f"{part}." for part in path[:end])
+        found = {layer: IN_A_BLOCK.fullmatch(layer) for layer in layers if layer.startswith(prefix)}
+        if depths := [match["stack"].count(".") for match in found.values() if match]:
+            return {
+                layer: (match["stack"], int(match["number"])) if match else None
+                for layer, match in found.items()
+                if not match or match["stack"].count(".") == min(depths)
+            }
+    raise UserError(f"The model ({model.config.model_type}) has no blocks with linear layers for an adapter.")
+
+
+def _linear_layers(model: Any) -> list[str]:
+    head = model.get_output_embeddings()
+    return [name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear | Conv1D) and it is not head]
+
+
+def _matching(targets: Sequence[str], layers: Iterable[str]) -> list[str]:
+    return [layer for layer in layers if f".{layer}".endswith(tuple(f".{target}" for target in targets))]
+
+
+def _short(layers: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))

@@ -1,0 +1,176 @@
+"""The model that runs is the one in its folder, and the adapter is where its user thinks."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from helpers import plan, refusal, settings_of, write
+from models import CONFIGS, SHAPE, learner_for, save_model
+from safetensors.torch import load_file, save_file
+
+import cl_sweep
+from cl_sweep.data.encoding import Encoder
+from cl_sweep.errors import UserError
+from cl_sweep.model.loading import load_tokenizer
+from cl_sweep.model.saving import save_adapter
+from cl_sweep.model.tiny import tiny_folder
+
+OTHERS = {
+    "hybrid": lambda: transformers.Qwen3_5TextConfig(
+        **SHAPE | {"num_hidden_layers": 4},
+        head_dim=16,
+        linear_key_head_dim=8,
+        linear_value_head_dim=8,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+    ),
+    "multimodal": lambda: transformers.Gemma3Config(
+        text_config=SHAPE | {"head_dim": 16},
+        vision_config={"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+        | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    ),
+    "convolutions": lambda: transformers.Lfm2Config(**SHAPE, layer_types=["conv", "full_attention"]),
+    "mamba": lambda: transformers.MambaConfig(**SHAPE),
+    "experts": lambda: transformers.MixtralConfig(**SHAPE),
+    "both ways": lambda: transformers.Gemma3TextConfig(**SHAPE, head_dim=16, use_bidirectional_attention=True),
+    "not causal": lambda: transformers.LlamaConfig(**SHAPE, is_causal=False),
+    "idle layers": lambda: transformers.GPT2Config(**CONFIGS["gpt2"]().to_diff_dict() | {"add_cross_attention": True}),
+}
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    monkeypatch.setattr("models.CONFIGS", CONFIGS | OTHERS)
+    return lambda architecture: save_model(architecture, tmp_path / architecture)
+
+
+def edit_weights(folder, edit):
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    write(folder / "config.json", json.dumps({key: value for key, value in config.items() if value is not None}))
+
+
+def adapted(learner):
+    return [name.partition("layers.")[2] for name in learner.adapter.layer_names]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "is_new"),
+    [
+        ("hybrid", [*(f"{at}.linear_attn.in_proj_qkv" for at in range(3)), "3.self_attn.q_proj"], True),
+        ("convolutions", ["0.conv.in_proj", "1.self_attn.q_proj"], True),
+        ("mamba", ["0.mixer.in_proj", "1.mixer.in_proj"], False),
+        ("multimodal", ["0.self_attn.q_proj", "1.self_attn.q_proj"], True),
+        ("experts", ["0.self_attn.q_proj", "1.self_attn.q_proj"], False),
+    ],
+)
+def test_the_default_adapter_reaches_every_block_and_nothing_else(saved, tmp_path, architecture, layers, is_new):
+    folder = saved(architecture)
+    learner = learner_for(folder)
+    assert [name for name in adapted(learner) if not name.endswith("v_proj")] == layers
+    assert ("fitted_targets" in plan(f"model.path={folder}")[0].identity["model"]) == is_new
+
+    save_adapter(learner.adapter, tmp_path / "adapter", str(folder), None)
+    loaded, tokens = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.arange(9)[None]
+    assert sum(name.endswith("lora_A") for name, _ in loaded.named_modules()) == len(adapted(learner))
+    torch.testing.assert_close(loaded(input_ids=tokens).logits, learner.adapter.model(input_ids=tokens).logits)
+
+
+def test_a_multimodal_model_runs_on_its_last_blocks_and_loads_again(saved, study):
+    run = study.run(f"model.path={saved('multimodal')}", "lora.layers=1", "method=none", "train.limit=4")
+    assert [name.split(".", 1)[1] for name in run.result["provenance"]["lora_targets"]] == [
+        f"language_model.layers.1.self_attn.{name}_proj" for name in "qv"
+    ]
+    assert len(cl_sweep.load_model(run.path).generate(["a"], 2)) == 1
+
+
+def test_typed_targets_may_miss_blocks_only_by_choice(saved):
+    folder = saved("hybrid")
+    with pytest.raises(UserError, match=r"(?s)misses 3 of the model's 4 blocks.*in_proj_qkv.*self_attn\.k_proj"):
+        learner_for(folder, "lora.targets=[k_proj]")
+    for chosen in (["lora.targets=[self_attn.k_proj]"], ["lora.targets=[k_proj]", "lora.layers=1"]):
+        assert adapted(learner_for(folder, *chosen)) == ["3.self_attn.k_proj"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "setting", "words"),
+    [
+        ("multimodal", "lora.targets=[q_proj,fc1]", "language model has no layer 'fc1'"),
+        ("idle layers", "lora.targets=[attn.c_attn,q_attn]", "crossattention.q_attn would get no gradient"),
+        ("both ways", "seed=1", "sees the tokens after"),
+        ("not causal", "seed=1", "sees the tokens after"),
+    ],
+)
+def test_what_could_not_learn_is_refused(saved, architecture, setting, words):
+    with pytest.raises(UserError, match=words):
+        learner_for(saved(architecture), setting)
+
+
+def test_an_adapter_beside_the_weights_is_refused(saved, study, capsys):
+    folder = saved("llama")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"])).save_pretrained(folder)
+    assert "also holds an adapter" in refusal(capsys, study.arguments(f"model.path={folder}"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"), [({"num_hidden_layers": 1}, r"layers\.1\."), ({"attention_bias": False}, r"proj\.bias")]
+)
+def test_a_config_that_drops_weights_of_the_blocks_is_refused(saved, changes, words):
+    edit_config(folder := saved("llama"), **changes)
+    with pytest.raises(UserError, match=f"would lose .*{words}"):
+        learner_for(folder)
+
+
+def test_other_unused_weights_are_named_in_the_result(saved, study):
+    extra = {"v_head.weight": torch.ones(2), "transformer.h.0.attn.masked_bias": torch.ones(1)}
+    edit_weights(folder := saved("gpt2"), lambda weights: weights | extra)
+    assert study.run(f"model.path={folder}", "method=none", "train.limit=4").result["warnings"] == [
+        "The model does not use 1 weight in its files, such as v_head.weight."
+    ]
+
+
+def test_a_nan_in_the_backbone_is_named(saved):
+    def damage(weights):
+        weights["model.embed_tokens.weight"][200, 3] = torch.nan  # of a token that few texts have
+        return weights
+
+    edit_weights(folder := saved("qwen3"), damage)
+    with pytest.raises(UserError, match=r"NaN or infinity in model\.embed_tokens"):
+        learner_for(folder)
+
+
+def test_a_token_beyond_the_embedding_is_refused_only_if_it_is_used(study, tmp_path, capsys):
+    folder = shutil.copytree(tiny_folder(settings_of().data.cache), tmp_path / "model")
+    tokenizer = load_tokenizer(folder)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(folder)
+    study.run(f"model.path={folder}", "method=none", "train.limit=4")
+    tokenizer.add_tokens(["Answer"])
+    tokenizer.save_pretrained(folder)
+    assert "'Answer', whose id 258 lies beyond" in refusal(capsys, study.arguments(f"model.path={folder}"))
+
+
+def test_t5_without_a_start_token_starts_with_its_pad_token(saved, study):
+    folder = saved("t5")
+    settings = f"model.path={folder}", "method=none", "train.limit=4"
+    whole = study.run(*settings)
+    edit_config(folder, decoder_start_token_id=None)
+    (folder / "generation_config.json").unlink()
+    assert study.run(*settings).losses == whole.losses
+
+
+def test_a_tokenizer_without_offsets_is_refused_as_such(saved, study, capsys):
+    folder = saved("t5")
+    (folder / "tokenizer.json").unlink()
+    transformers.ByT5Tokenizer().save_pretrained(folder)
+    assert "such as ByT5's, is not supported" in refusal(capsys, study.arguments(f"model.path={folder}"))
+    with pytest.raises(UserError, match="ByT5Tokenizer"):
+        Encoder(load_tokenizer(folder), 9, 9, None)
