@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import transformers
-from helpers import QUICK, hash_of, refusal, settings_of, write
+from helpers import QUICK, hash_of, plan, refusal, settings_of, write
 from own_tasks import as_lines, stream
 
 from cl_sweep.data.audit import check_it_can_be_scored, task_warnings
@@ -89,6 +89,14 @@ def test_normalising_never_merges_two_labels(tmp_path, answers, labels, metric, 
     assert not any(
         score_answer(task.metric, other, [label]) for label in task.labels for other in {"", *task.labels} - {label}
     )
+
+
+def test_a_benchmarks_numbers_keep_their_signs_and_points(real_data):
+    trace = "stream=trace", "stream.held_out=[MeetingBank]", "eval.limit=null", "eval.normalize=punctuation"
+    [run] = plan(*trace)
+    [task] = Sources().load(run.settings, {"NumGLUE-ds": run.checksums["NumGLUE-ds"]})
+    assert task.metric == "exact_match" and "keeps_signs" in run.checksums["NumGLUE-ds"]
+    assert "whole_text" not in run.identity["model"]
 
 
 def test_boxed_answers_are_scored_by_their_box_and_by_a_new_version_of_the_metric(tmp_path, monkeypatch):

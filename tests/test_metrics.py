@@ -98,6 +98,28 @@ def test_partial_answers_in_other_scripts():
             ("final_number", output, "2", 0)
             for output in (r"\sqrt{2}", "5^2", r"$2\pi$", r"\frac{x}{2}", r"\boxed{2i}")
         ],
+        *[
+            ("final_number", output, "18", 100)
+            for output in (
+                *map(r"\boxed{{{}}}".format, (r"18\,\mathrm{cm}", r"18~\text{cm}", "18 m", "18 km/h", "€18", "18°")),
+                *map(r"\boxed{{{}}}".format, (r"\text{Total} = 18", r"9 \times 2 = 18", r"\textbf{(A)}\ 18")),
+                *(r"x\approx18", r"x&=18\end{align}", r"\boxed{}. It is 18", r"\boxed{18", "It is 18 m^2."),
+            )
+        ],
+        *[
+            ("final_number", rf"\boxed{{{output}}}", rf"\boxed{{{reference}}}", 0)
+            for output, reference in (
+                (r"4\text{ or }5", "45"),
+                ("1 1/2", "11/2"),
+                ("30, 150", "30150"),
+                (r"4:30\text{ a.m.}", r"4:30\text{ p.m.}"),
+                (r"5\text{ million}", "5"),
+                (r"x<2\text{ or }x>3", r"x<2\text{ and }x>3"),
+                ("2x+y=5", "3x+y=5"),
+                ("x=1, y=2", "x=3, y=2"),
+            )
+        ],
+        ("final_number", r"It is $2 \sqrt{3}$.", r"It is $5 \sqrt{3}$.", 0),
         ("final_number", r"x = 3\sqrt2.", r"\boxed{3 \sqrt{2}}", 100),
         ("final_number", r"\boxed{(2, 5)}", r"\boxed{\left(1, 5\right)}", 0),
         ("final_number", r"\boxed{(1,5)}", r"\boxed{\left(1, 5\right)}", 100),

@@ -16,6 +16,7 @@ from cl_sweep.data.encoding import Encoder
 from cl_sweep.errors import UserError
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.saving import save_adapter
+from cl_sweep.model.targets import fit_targets
 from cl_sweep.model.tiny import tiny_folder
 
 OTHERS = {
@@ -81,6 +82,13 @@ def test_the_default_adapter_reaches_every_block_and_nothing_else(saved, tmp_pat
     loaded, tokens = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.arange(9)[None]
     assert sum(name.endswith("lora_A") for name, _ in loaded.named_modules()) == len(adapted(learner))
     torch.testing.assert_close(loaded(input_ids=tokens).logits, learner.adapter.model(input_ids=tokens).logits)
+
+
+def test_blocks_that_only_read_images_get_no_adapter():
+    config = transformers.MllamaConfig(text_config={"num_hidden_layers": 3, "cross_attention_layers": [1]})
+    with torch.device("meta"):
+        targets = fit_targets(transformers.AutoModelForCausalLM.from_config(config), settings_of().lora)
+    assert targets == tuple(f"model.layers.{at}.self_attn.{name}_proj" for at in (0, 2) for name in "qv")
 
 
 def test_a_multimodal_model_runs_on_its_last_blocks_and_loads_again(saved, study):

@@ -1,11 +1,13 @@
 """An example's tokens are those that transformers gives its whole text."""
 
+import copy
 import shutil
 from functools import cache
 
 import pytest
 from helpers import QUICK, plan, settings_of, write
 from own_tasks import as_lines, stream
+from tokenizers import models, pre_tokenizers
 from tokenizers_made_up import KINDS, tokenizer_of
 
 from cl_sweep.cli import main
@@ -99,6 +101,15 @@ def test_a_token_that_would_span_prompt_and_answer_gives_nothing_away(kind):
     assert yes.prompt == no.prompt and whole(yes, tokenizer).endswith("so? Answer:yes</s>")
 
 
+def test_white_space_before_the_answer_gives_nothing_away():
+    tokenizer = copy.deepcopy(tokenizer_of("gpt2"))
+    rules = tokenizer.backend_tokenizer
+    rules.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(), rules.pre_tokenizer])
+    rules.model = models.BPE(rules.get_vocab() | {"ĊĊ": 999}, [("Ċ", "Ċ")])
+    assert "ĊĊ" in tokenizer.tokenize("so?\n\n42") and "ĊĊ" not in tokenizer.tokenize("so?\n\nno")
+    assert len({encode(tokenizer, answer=answer, template="{input}\n\n").prompt for answer in ("42", "no")}) == 1
+
+
 @pytest.mark.parametrize(
     ("template", "text"),
     [
@@ -163,6 +174,7 @@ def model_with(folder, kind, template):
         ("qwen", TEMPLATES["longer header"], "model.chat_template=true", True),
         ("qwen", TEMPLATES["asks for a thought"], "model.chat_template=true", True),
         ("qwen", "{{ strftime_now('%Y') }}" + PLAIN, "model.chat_template=true", True),
+        ("qwen", PLAIN.replace("content", "content | trim"), "model.chat_template=true", True),
         ("sentencepiece", PLAIN, "data.template=plain", False),
         ("sentencepiece", PLAIN, "data.template=alpaca", True),
         ("qwen", PLAIN, "data.template=alpaca", False),

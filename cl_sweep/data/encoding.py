@@ -15,6 +15,7 @@ from cl_sweep.seeds import derive_seed
 
 SLACK_TOKENS = 2  # beyond the longest answer, so that an output that runs on is seen to
 ROWS_AT_ONCE = 256
+ANY_WORD = "Yes"
 NO_ROW = TextExample("", "", ("",))
 
 
@@ -159,7 +160,7 @@ class Encoder:
     def encode_prompt(self, text: str, max_new_tokens: int) -> Example:
         """Any text, to be continued. It gets no instruction and no answer mark."""
         if self.chat:
-            [(tokens, _)] = self._split([in_chat(self.chat, [("user", Prompt(text))])], ["Yes"])
+            [(tokens, _)] = self._split([in_chat(self.chat, [("user", Prompt(text))])], [ANY_WORD])
         else:
             [tokens] = self._tokens([Prompt(text)], [""])
         prompt = (*self.opening, *(token.id for token in tokens), *self.closing)
@@ -230,12 +231,14 @@ class Encoder:
         endings = [prompt.space + answer + gap for prompt, answer in zip(prompts, answers, strict=True)]
         split = []
         for prompt, ending, tokens in zip(prompts, endings, self._tokens(prompts, endings), strict=True):
-            before = [token for token in tokens if token.start < len(prompt.text)]
-            if before and before[-1].end > len(prompt.text):
-                # A token holds some of both. Without it, the prompt would give the answer's start away.
-                split.append((self._tokens([prompt], [""])[0], self._continuation(ending)))
-            else:
-                split.append((before, [token.id for token in tokens[len(before) :]]))
+            # How a run of white space is split can depend on what follows, so one word stands for all answers.
+            usual = self._tokens([prompt], [prompt.space + ANY_WORD])[0] if prompt.text[-1:].isspace() else tokens
+            before = [token for token in usual if token.start < len(prompt.text)]
+            if before and before[-1].end > len(prompt.text):  # it holds some of both
+                before = self._tokens([prompt], [""])[0]
+            # Or else they are encoded apart, since the prompt's tokens must not give the answer's start away.
+            is_whole = tokens[: len(before)] == before
+            split.append((before, [it.id for it in tokens[len(before) :]] if is_whole else self._continuation(ending)))
         return split
 
     def _tokens(self, prompts: Sequence[Prompt], endings: Sequence[str]) -> list[list[Token]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from cl_sweep.data.chat import ChatTemplate
 from cl_sweep.data.tasks import TextExample, TextTask
 from cl_sweep.data.templates import frame_of
+from cl_sweep.errors import UserError
 
 OWN_INSTRUCTION = "\ufdd0"  # marks its place in a template; Unicode keeps this code point out of texts
 
@@ -31,7 +32,10 @@ def prompt_of(task: TextTask, example: TextExample, chat: ChatTemplate | None) -
     turns = [(role, Prompt(text, own=[(0, len(text))])) for role, text in example.turns]
     last = max(at for at, (role, _) in enumerate(turns) if role == "User")
     turns[last] = "User", _filled(template, task, replace(example, input=example.turns[last][1], instruction=""))
-    return in_chat(chat, turns)
+    try:
+        return in_chat(chat, turns)
+    except UserError as error:
+        raise UserError(f"{example.where}: {error}") from error
 
 
 def in_chat(chat: ChatTemplate, turns: Sequence[tuple[str, Prompt]]) -> Prompt:

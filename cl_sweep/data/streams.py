@@ -19,6 +19,8 @@ CUTS_INSTRUCTIONS = "cuts_instructions"
 FITS_ANSWERS = "fits_answers"
 # Likewise, where a chat template gets a conversation's turns.
 HAS_TURNS = "has_turns"
+# Likewise, where numbers keep their signs and points under eval.normalize=punctuation.
+KEEPS_SIGNS = "keeps_signs"
 
 
 class Source(Protocol):
@@ -59,7 +61,7 @@ class Sources:
 
     def load(self, settings: RunSettings, checksums: Checksums) -> list[TextTask]:
         source = self._by_name[settings.stream.source]
-        marks = CUTS_INSTRUCTIONS, FITS_ANSWERS, HAS_TURNS
+        marks = CUTS_INSTRUCTIONS, FITS_ANSWERS, HAS_TURNS, KEEPS_SIGNS
         of_rows = {task: {k: v for k, v in own.items() if k not in marks} for task, own in checksums.items()}
         return [_as_set(source.load(settings, *task), settings) for task in of_rows.items()]
 
@@ -73,12 +75,11 @@ def _as_set(task: TextTask, settings: RunSettings) -> TextTask:
         return tuple(replace(row, references=row.references[:1]) for row in rows)
 
     check_scale(task.metric, task.scored[0].references, task.scored[0].input)
+    if settings.stream.source != "files":  # the user's own are normalised as they are read
+        answers = task.labels or [row.references[0] for row in (*task.train, *task.scored)]
+        task = replace(task, metric=normalized(task.metric, settings.eval.normalize, answers))
     return replace(
         task,
-        # The user's own tasks are normalised as they are read.
-        metric=task.metric
-        if settings.stream.source == "files"
-        else normalized(task.metric, settings.eval.normalize, task.labels),
         template=settings.data.template or task.template,
         cut=settings.data.cut or task.cut,
         train=limited(task.train),

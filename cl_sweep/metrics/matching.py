@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cl_sweep.metrics.final_answer import final_answer
+from cl_sweep.metrics.final_answer import Result, final_answer
 
 # A small letter has to stand alone or before a mark, or "a cat" would be option A.
 OPTION = re.compile(r"[\s(\[*]*(?:([A-Z])(?![A-Za-z0-9]|['\u2019-][A-Za-z])|([a-z])(?=[)\]:*]|\.?[ \t]*(?:\n|$)|\. ))")
@@ -26,11 +26,11 @@ def identical(output: str, references: Sequence[str]) -> float:
 
 
 def choice(output: str, references: Sequence[str]) -> float:
-    return _same_part(option_letter, output, references)
+    return _same_part(option_letter, str.__eq__, output, references)
 
 
 def final_number(output: str, references: Sequence[str]) -> float:
-    return _same_part(final_answer, output, references)
+    return _same_part(final_answer, Result.agrees_with, output, references)
 
 
 def folded(text: str) -> str:
@@ -46,10 +46,12 @@ def option_letter(text: str) -> str | None:
     return (match[1] or match[2]).upper() if match else None
 
 
-def _same_part(part_of: Callable[[str], Any], output: str, references: Sequence[str]) -> float:
+def _same_part(
+    part_of: Callable[[str], Any], agree: Callable[..., bool], output: str, references: Sequence[str]
+) -> float:
     """A reference that has no such part, as "Wednesday" among sums, has to be matched whole."""
     given, wanted = part_of(output), map(part_of, references)
     return max(
-        exact_match(output, [reference]) if part is None else 100.0 * (given == part)
+        exact_match(output, [reference]) if part is None else 100.0 * (given is not None and agree(given, part))
         for reference, part in zip(references, wanted, strict=True)
     )

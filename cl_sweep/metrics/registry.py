@@ -38,6 +38,7 @@ SCORERS: dict[Metric, Scorer] = {
         sari,
     )
 }
+MAX_LABELS = 200
 # Raise one when a fix changes its scores.
 VERSIONS = {"final_number": 2}
 # By the value of eval.normalize.
@@ -54,13 +55,16 @@ def gives_a_right_answer_100(metric: Metric) -> bool:
     return not is_own(metric) and metric != "sari"
 
 
-def normalized(metric: Metric, normalize: str | None, labels: Iterable[str] = ()) -> Metric:
-    """Punctuation counts where it tells labels apart, as in -1 and 1. A full stop does not."""
+def normalized(metric: Metric, normalize: str | None, answers: Iterable[str] = ()) -> Metric:
+    """Punctuation counts in numbers and symbols, and where it tells labels apart. A full stop does not."""
     metric = EXACT_MATCHES[normalize] if normalize and metric in EXACT_MATCHES.values() else metric
     if metric != EXACT_MATCHES["punctuation"]:
         return metric
-    distinct = {"", *(" ".join(folded(label).removesuffix(".").split()) for label in labels)}
-    return metric if len(set(map(without_punctuation, distinct))) == len(distinct) else EXACT_MATCHES["case"]
+    distinct = {" ".join(folded(answer).removesuffix(".").split()) for answer in answers}
+    has_signs = any(without_punctuation(it) != it and not any(map(str.isalpha, it)) for it in distinct)
+    # Among many answers, some may well differ in a comma alone.
+    merges = len(set(map(without_punctuation, distinct))) < len(distinct) <= MAX_LABELS
+    return EXACT_MATCHES["case"] if has_signs or merges else metric
 
 
 @cache

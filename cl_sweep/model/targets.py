@@ -39,7 +39,7 @@ def fit_targets(model: Any, lora: LoraSettings) -> tuple[str, ...]:
     else:
         targets = lora.targets
         _check_typed(targets, layers, list(blocks.values()))
-    if _matching(targets, (layer for layer in _linear_layers(model) if layer not in own)):
+    if _matching(targets, (name for name, _ in model.named_modules() if name not in own)):
         return tuple(_matching(targets, layers))  # a vision tower, say, has the same short names
     return targets
 
@@ -84,6 +84,9 @@ def _check_typed(targets: Sequence[str], layers: Sequence[str], blocks: Sequence
 def _language_layers(model: Any) -> dict[str, Block | None]:
     """The language model is the smallest module that has both the token embeddings and a stack of blocks."""
     layers, embeddings = _linear_layers(model), model.get_input_embeddings()
+    # Llama 3.2 Vision skips these blocks where there is no image.
+    skipped = tuple({layer.partition("cross_attn.")[0] for layer in layers if ".cross_attn." in layer})
+    layers = [layer for layer in layers if not layer.startswith(skipped)]
     path = next(name for name, module in model.named_modules() if module is embeddings).split(".")
     for end in reversed(range(len(path))):
         prefix = "".join(f"{part}." for part in path[:end])

@@ -54,7 +54,8 @@ class TaskPredictions:
         # As in a stream's settings, rouge_l reads any script in a user's own task.
         is_users_task = "reading" in (run.checksums | run.held_out_checksums)[task]
         asked = "rouge_l_unicode" if how.metric == "rouge_l" and is_users_task else how.metric
-        self.metric = normalized(asked or self._stored_metric(), how.normalize, facts["labels"])
+        answers = facts["labels"] or (row["references"][0] for row in self._predictions(len(run.stages) - 1))
+        self.metric = normalized(asked or self._stored_metric(), how.normalize, answers)
         self.matches_labels = bool(facts["labels"]) and self.metric in EXACT_MATCHES.values()
         self.sources = self._read_sources() if reads_source(find_scorer(self.metric)) else None
 

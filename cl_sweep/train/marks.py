@@ -12,13 +12,16 @@ from cl_sweep.config.run import RunSettings
 from cl_sweep.data.chat import OPTIONS
 from cl_sweep.data.encoding import Encoder
 from cl_sweep.data.prompts import prompt_of
-from cl_sweep.data.streams import CUTS_INSTRUCTIONS, FITS_ANSWERS, HAS_TURNS, Checksums, Sources
+from cl_sweep.data.streams import CUTS_INSTRUCTIONS, FITS_ANSWERS, HAS_TURNS, KEEPS_SIGNS, Checksums, Sources
 from cl_sweep.data.tasks import Selection, TextExample, TextTask
 from cl_sweep.files import read_note, write_json
 from cl_sweep.model.files import ModelFiles
 
 TOKENS_BEYOND_BYTES = 2  # a tokenizer may put one of its own before the instruction and the input
-SAMPLES = [TextExample("", text, (answer,)) for text, answer in (("Why?", "Yes."), ("Name it", "(a)"), ("Add 1", "2"))]
+SAMPLES = [
+    TextExample("", text, (answer,))
+    for text, answer in (("Why?", "Yes."), ("Name it", "(a)"), ("Add 1", "2"), ("Say ", "no"), ("", "So"))
+]
 HAVE_ONE_KIND_OF_BLOCK = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "mt5", "umt5")
 
 
@@ -65,7 +68,7 @@ def _differs_from_its_pieces(settings: RunSettings, model: ModelFiles) -> bool:
         return False
 
     was_whole = not chat and prompt_of(task, SAMPLES[0], None).space
-    return not was_whole and _remembered(("pieces", model.fingerprint, chat, template), settings.data.cache, find)
+    return not was_whole and _remembered(("whole text", model.fingerprint, chat, template), settings.data.cache, find)
 
 
 def _has_fitted_targets(settings: RunSettings, model: ModelFiles) -> bool:
@@ -87,9 +90,13 @@ def _has_fitted_targets(settings: RunSettings, model: ModelFiles) -> bool:
 def with_marks(checksums: Checksums, settings: RunSettings, model: ModelFiles) -> Checksums:
     marked = {}
     for name, own in _with_cuts_marked(checksums, settings, model).items():
-        marks = {FITS_ANSWERS: _may_outrun_limit, HAS_TURNS: _has_turns}
+        marks = {FITS_ANSWERS: _may_outrun_limit, HAS_TURNS: _has_turns, KEEPS_SIGNS: _may_keep_signs}
         marked[name] = own | {mark: "yes" for mark, has in marks.items() if has(name, checksums[name], settings, model)}
     return marked
+
+
+def _may_keep_signs(name: str, checksums: dict[str, str], settings: RunSettings, model: ModelFiles) -> bool:
+    return settings.eval.normalize == "punctuation" and settings.stream.source == "trace" and name.startswith("NumGLUE")
 
 
 def _has_turns(name: str, checksums: dict[str, str], settings: RunSettings, model: ModelFiles) -> bool:

@@ -13,9 +13,8 @@ from cl_sweep.data.own.values import LETTERS
 from cl_sweep.errors import UserError
 from cl_sweep.metrics import Metric
 from cl_sweep.metrics.matching import folded, without_punctuation
-from cl_sweep.metrics.registry import EXACT_MATCHES
+from cl_sweep.metrics.registry import EXACT_MATCHES, MAX_LABELS
 
-MAX_LABELS = 200
 MAX_GUESSED_LABELS = 50
 MAX_LABEL_WORDS = 5
 NEARLY_ALL, MANY = 0.9, 0.3

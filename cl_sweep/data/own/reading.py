@@ -157,10 +157,8 @@ class TaskReader:
         return "rouge_l_unicode" if metric == "rouge_l" else metric, labels
 
     def _normalized(self, metric: Metric) -> Metric:
-        """Among many answers, words may well differ in a comma alone. Numbers and symbols must stay apart."""
-        seen = {plain_number(answer) for survey in self.surveys.values() for answer in survey.answers}
-        apart = [answer for answer in seen if len(seen) <= answers.MAX_LABELS or not any(map(str.isalpha, answer))]
-        return normalized(metric, self.normalize, apart)
+        seen = (plain_number(answer) for survey in self.surveys.values() for answer in survey.answers)
+        return normalized(metric, self.normalize, seen)
 
     def _respell(self, labels: Labels | None) -> None:
         self.has_plain_numbers = any(survey.counts["padded number"] for survey in self.surveys.values())
