@@ -31,6 +31,18 @@ LEARNS = (
 )
 
 
+RELEASED_DEFAULTS = {
+    "agem": ["projects=gradient"],
+    "aim_merging": ["memory_weight=1"],
+    "forever": ["restart_warmup=null"],
+    "migu": ["rule=paper"],
+    "nlora": ["product=paper", "strength=1e-4"],
+    "recurrent_kif": ["memory_weight=1"],
+    "sure": ["decay=0.995"],
+    "tasl": ["skipped_steps=50"],
+}
+
+
 def as_released(arguments):
     """A released command, with the steps of CHANGELOG.md that keep it the same run."""
     words = arguments.split()
@@ -41,8 +53,8 @@ def as_released(arguments):
         kept.append("schedule.compares=s")
     if {"method=ewc", "method=subclasses"} & set(words):
         kept.append("method.strength=1000")
-    if "method=agem" in words:
-        kept.append("method.projects=gradient")
+    for method, keys in RELEASED_DEFAULTS.items():
+        kept += [f"method.{key}" for key in keys if f"method={method}" in words]
     if "recipe=demo" in words:
         kept += ["lora.layers=null", "train.limit=320", "train.epochs=1", "eval.limit=100"]
         kept += ["memory.fraction=0.05", "replay.closing=false"]

@@ -55,7 +55,7 @@ class Weights:
 
     def __init__(self, weights, moves=(), losses=None):
         self.weights, self.moves, self.losses = weights, iter(moves), losses
-        self.log = self.gradient = lambda *_, **__: None
+        self.log = self.gradient = lambda *_, **__: 0
 
     def update(self, gradient):
         self.weights = self.weights + next(self.moves)
@@ -80,7 +80,7 @@ def test_without_its_term_a_method_is_its_host_bit_for_bit(run_of, limit, host):
 
 @pytest.mark.parametrize(
     "method",
-    ["inclora", "lwf", "migu method.rule=code", "recurrent_kif", "tasl", "aim_merging", "mir", f"ssr {UNFINISHED}"],
+    ["inclora", "lwf", "migu", "recurrent_kif", "tasl", "aim_merging", "mir", f"ssr {UNFINISHED}"],
 )
 def test_the_first_task_is_nones_bit_for_bit_and_the_rest_is_not(run_of, method):
     run, none = run_of(f"{method} train.epochs=5"), run_of("none train.epochs=5")
@@ -108,10 +108,15 @@ def test_nlora_against_values_worked_on_paper(product, expected):
     assert NLora(0.4, product).penalty(model, False).item() == pytest.approx(expected)
 
 
-def test_nloras_penalty_is_0_at_a_tasks_first_step_and_its_coded_form_needs_square_layers(study, capsys):
+def test_nloras_penalty_is_0_at_a_tasks_first_step(study):
     runner = advance_to(runner_for(study, "method=nlora"), 1)
     assert runner.method.penalty(runner.model, False).item() == 0
-    assert "square layers" in refusal(capsys, study.arguments("method=nlora", "method.product=code"))
+
+
+@pytest.mark.parametrize(("b", "expected"), [(t([3]), 0.4 * 3), (t([3], [1], [7]), 0.4 * 1)])
+def test_nlora_pads_the_narrower_side_of_a_layer_with_zeros(b, expected):
+    model = SimpleNamespace(layers=lambda: [Layer("v", t([1, -2]), b, None, None)])
+    assert NLora().penalty(model, False).item() == pytest.approx(expected)
 
 
 def test_per_task_forgets_nothing_and_is_the_same_in_every_order(run_of):
@@ -205,7 +210,7 @@ def test_migu_against_values_worked_on_paper(rule, kept):
 
 
 def test_migu_masks_the_rows_of_both_matrices(study, monkeypatch):
-    runner, given = advance_to(runner_for(study, "method=migu"), 1), []
+    runner, given = advance_to(runner_for(study, "method=migu", "method.rule=paper"), 1), []
     monkeypatch.setattr(runner.model, "update", given.append)
     runner.advance()
     rows = [(len(unit), unit.any(1).sum().item()) for unit in units(runner.model, given[0])]

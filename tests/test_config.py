@@ -31,7 +31,7 @@ def test_the_defaults_are_the_papers():
     assert list(asdict(settings.train).values()) == [1000, 10, 8, 3e-4, 50, 0, 1, "linear", 0.999]
     assert settings.data.max_input_tokens == 448
     assert list(asdict(settings.eval).values()) == ["test", None, 128, "full", True, "best", None]
-    assert (settings.memory.fraction, *asdict(settings.replay).values()) == (0.02, 2, 1, False)
+    assert (settings.memory.fraction, *asdict(settings.replay).values()) == (0.02, 2, 1, False, None)
     assert list(asdict(settings.clock).values()) == ["task", 24, "doubling", 1]
     assert list(asdict(settings.probe).values()) == [8, 8, 6, "train", 1e-3, 3]
     assert (plan()[0].label, settings.wandb.mode) == ("KL λ=2", "disabled")

@@ -301,6 +301,22 @@ def test_progress_is_plain_lines_in_a_log(study, capsys):
     assert not {"\r", "\x1b"} & set(output) and "hours" not in output
 
 
+@pytest.mark.parametrize("warmup", [2, None])
+def test_forever_starts_a_new_optimiser_and_schedule_after_each_pass(study, warmup):
+    restart = f"method.restart_warmup={warmup or 'null'}"
+    runner = advance_to(runner_for(study, "method=forever", "method.days=[1]", "train.lr=0.008", restart), 1)
+    rates = []
+    while runner.cursor.step < 8:
+        is_training = runner.cursor.phase == "train"
+        runner.advance()
+        rates += [1000 * runner.model.turn.lr] * is_training
+    assert runner.record.replays == [{"task": "place", "step": 2}]
+    assert rates == pytest.approx(
+        [0, 8, 0, 4, 8, 6, 4, 2] if warmup else [0, *(8 * left / 7 for left in range(7, 0, -1))]
+    )
+    assert runner.optimizers["train"].state[runner.learner.weights]["step"] == (6 if warmup else 8)
+
+
 def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys):
     plugin = shutil.copytree(ROOT / "docs" / "examples" / "plugin", tmp_path / "plugin")
     runs = study.sweep("--config-dir", plugin, "method=fixed,falling", "cue=loss")

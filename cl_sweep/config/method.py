@@ -24,6 +24,7 @@ class ReplaySettings:
     epochs: Count
     lr_scale: Positive
     closing: bool
+    restart_warmup: Whole | None = None  # of a new optimiser and learning-rate schedule after each pass
 
 
 @settings

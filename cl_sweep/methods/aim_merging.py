@@ -10,7 +10,8 @@ with the two movements since the cycle's start at θ_0. S shrinks when the weigh
 and grows when they move more slowly.
 
 Departures: this follows the authors' code, which takes u from a table of three values; the paper is said to derive it
-from the signals. No checkpoint is chosen by a validation score, and a merge has at least one memory step.
+from the signals. No checkpoint is chosen by a validation score, and a merge has at least one memory step. As in
+Recurrent-KIF, their scripts quarter the memory's gradient, so the method's file sets `memory_weight: 0.25`.
 """
 
 import math
@@ -18,13 +19,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from cl_sweep.methods import Count, Example, Method, Model, Task
+from cl_sweep.methods import Count, Example, Method, Model, Positive, Task
 
 
 @dataclass
 class AimMerging(Method):
     task_steps: Count = 8
     memory_steps: Count = 8
+    memory_weight: Positive = 1.0
 
     needs_memory = True
 
@@ -56,7 +58,7 @@ class AimMerging(Method):
     def merge(self, model: Model, step: int) -> None:
         middle = model.weights.detach().clone()
         for _ in range(max(1, self.planned * self.memory_steps // self.task_steps)):
-            model.update(model.gradient(self.memory.sample(step)))
+            model.update(self.memory_weight * model.gradient(self.memory.sample(step)))
         by_task, by_memory, u = middle - self.start, model.weights.detach() - middle, self.task_share()
         model.set_weights(self.start + u * by_task + (1 - u) * by_memory)
         model.log(merged_with=u)

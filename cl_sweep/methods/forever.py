@@ -1,4 +1,5 @@
-"""FOREVER: Feng et al., arXiv 2601.03938. Its file adds the clock that times the passes.
+"""FOREVER: Feng et al., arXiv 2601.03938. Its file adds the clock that times the passes, a closing pass, and a new
+optimiser and learning-rate schedule after each pass.
 
 In a replay pass, and only there, the adapter is held near θ_prev, where the previous task left it:
 

@@ -4,8 +4,10 @@ For each trained matrix, n_j is the sum over a step's tokens of |output j|. The 
 n_j, a share `strength` of them, is set to zero. The output of A is A x, and that of B the layer's whole output. Only
 gradients are masked, so Adam's momentum still moves a masked row.
 
-Departures: none from the paper, which masks floor(strength × rows) rows. With `rule=code`, the rows below the
-interpolated quantile are masked and the first task is left alone, as in the authors' code; padding never counts here.
+As in the authors' code, the rows below the interpolated quantile are masked, and the first task is left alone.
+`rule=paper` masks floor(strength × rows) rows in every task.
+
+Departures: their code also counts the outputs at padding and at the last token, which predict nothing.
 """
 
 import math
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 @dataclass
 class Migu(Method):
     strength: Share = 0.7
-    rule: Literal["paper", "code"] = "paper"
+    rule: Literal["paper", "code"] = "code"
 
     def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
         if not self.strength or (self.rule == "code" and self.task.index == 0):

@@ -9,7 +9,8 @@ where (u, v) is (1, 0) if only the task marks a weight, (0, 1) if only the memor
 (0.5, 0.5) if neither. Steps after the last whole cycle stay as they are.
 
 Departures: this follows the authors' code. The paper has binary masks, (1, 1) for both and (0, 0) for neither, and less
-smoothing: `fusion=paper smoothing=0.55`.
+smoothing: `fusion=paper smoothing=0.55`. The authors' scripts accumulate four batches for a step on the task, and
+divide a memory step's one loss by four too, so the method's file sets `memory_weight: 0.25`.
 """
 
 import math
@@ -17,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from cl_sweep.methods import Count, Example, Method, Model, Share, Task
+from cl_sweep.methods import Count, Example, Method, Model, Positive, Share, Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,6 +56,7 @@ class RecurrentKif(Method):
     smoothing: Share = 0.85
     quantile: Share = 0.8
     fusion: Literal["code", "paper"] = "code"
+    memory_weight: Positive = 1.0
 
     needs_memory = True
 
@@ -67,16 +69,15 @@ class RecurrentKif(Method):
             return
         if (step - 1) % self.task_steps == 0:
             self.start, self.for_task = model.weights.detach().clone(), Importance(self.smoothing)
-        self.take_step(model, batch, self.for_task)
+        self.take_step(model, model.gradient(batch), self.for_task)
         if step % self.task_steps == 0:
             middle = model.weights.detach().clone()
             for _ in range(self.memory_steps):
-                self.take_step(model, self.memory.sample(step), self.for_memory)
+                self.take_step(model, self.memory_weight * model.gradient(self.memory.sample(step)), self.for_memory)
             marks = [above_quantile(phase.scores(), self.quantile) for phase in (self.for_task, self.for_memory)]
             model.set_weights(self.start + self.fuse(middle - self.start, model.weights.detach() - middle, *marks))
 
-    def take_step(self, model: Model, batch: Sequence[Example], importance: Importance) -> None:
-        gradient = model.gradient(batch)
+    def take_step(self, model: Model, gradient: "Tensor", importance: Importance) -> None:
         model.update(gradient)
         importance.add(model.weights, model.clipped(gradient))
 

@@ -7,8 +7,8 @@ the units that matter most are marked, for this task and for the past. At a task
 
 The past's importance then becomes 0.7 past + 0.3 present. The next task trains from the merged adapter.
 
-Departures: the authors skip a task's first 50 steps, which would leave a short task without scores. Here at most half
-of a task is skipped.
+Departures: none from the authors' code, which means to skip a task's first 50 steps in scoring, and skips one. A higher
+`skipped_steps` skips at most half of a task.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ OLD_SHARES = (0.5, 0.0, 1.0, 0.7)  # where neither marks a unit, this task alone
 class Tasl(Method):
     smoothing: Share = 0.85
     quantile: Share = 0.8
-    skipped_steps: Whole = 50
+    skipped_steps: Whole = 1
 
     def begin_task(self, model: Model, task: Task) -> None:
         self.old, self.importance = model.weights.detach().clone(), Importance(self.smoothing)

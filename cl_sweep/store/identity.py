@@ -27,6 +27,9 @@ LATER_KEYS: dict[tuple[str, str], Any] = {
     ("eval", "normalize"): None,
     ("cl_sweep.replay.Gate", "compares"): "s",
     ("cl_sweep.methods.agem.AGem", "projects"): "gradient",
+    ("cl_sweep.methods.recurrent_kif.RecurrentKif", "memory_weight"): 1,
+    ("cl_sweep.methods.aim_merging.AimMerging", "memory_weight"): 1,
+    ("replay", "restart_warmup"): None,
 }
 BY_CLASS = {
     ("ewc", "cl_sweep.methods.ewc.Ewc"): ("penalty", "cl_sweep.replay.EwcPenalty"),

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -137,6 +138,8 @@ class Runner:
             self._emit("replay", **_joined(own, self.schedule.probe_after_replay(self.prober)))
             cursor.passes, cursor.passes_due, cursor.pass_losses = cursor.passes + 1, cursor.passes_due - 1, []
             self.schedule.after_replay()
+            if replay.restart_warmup is not None:
+                self._new_optimizers()
             self._choose_phase()
 
     def _loss_of(self, turn: Turn) -> float:
@@ -279,7 +282,7 @@ class Runner:
         step, lr, replaying = self.cursor.step, stage.train.lr, kind == "replay"
         if kind == "train":
             step += 1
-            lr = stage.train.lr_at(step, stage.steps)
+            lr = self._lr_at(step)
         elif replay and replaying:
             lr *= replay.lr_scale
         self.model.turn = turn = Turn(
@@ -302,6 +305,12 @@ class Runner:
             self.average.follow(has_stepped=turn.is_step)
         self.record.has_updated |= bool(turn.updates)
         turn.close(self.learner.clock() - started)
+
+    def _lr_at(self, step: int) -> float:
+        train, replay, start = self.stage.train, self.settings.replay, 0
+        if self.cursor.passes and replay and replay.restart_warmup is not None:
+            train, start = replace(train, warmup_steps=replay.restart_warmup), self.record.replays[-1]["step"]
+        return train.lr_at(step - start, self.stage.steps - start)
 
     def _take_back_memory(self) -> None:
         if self.method.memory is not self.memory:  # as after `self.memory = [...]`

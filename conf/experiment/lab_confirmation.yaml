@@ -12,4 +12,4 @@ model:
   precision: bf16
 sweep:
   - seed=31,32 order=all train.lr=4e-3 method=uniform method.passes=4
-  - seed=31,32 order=all train.lr=4e-3 method=recurrent_kif method.quantile=0.9 method.memory_steps=3
+  - seed=31,32 order=all train.lr=4e-3 method=recurrent_kif method.quantile=0.9 method.memory_steps=3 method.memory_weight=1

@@ -3,11 +3,14 @@ name: forever
 label: FOREVER
 days: [1, 2, 4, 7, 15, 30, 60, 90, 120]
 strength: 1.0e-3
+# After each pass, the authors start a new AdamW and learning-rate schedule, with so many steps of warm-up. null does not.
+restart_warmup: 10
 memory: ${memory}
 replay:
   epochs: ${replay.epochs}
   lr_scale: ${replay.lr_scale}
   closing: true
+  restart_warmup: ${method.restart_warmup}
 schedule:
   _target_: cl_sweep.replay.DriftClock
   clock:
