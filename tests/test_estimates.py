@@ -142,7 +142,7 @@ def test_a_dry_run_without_the_model_or_the_data_downloads_nothing(study, capsys
 
 def test_what_keeps_a_model_from_being_timed_is_named(study, clock, capsys):
     assert study.main("dry_run=true", "lora.targets=[vproj]") == 0
-    assert "no estimate for builtin:tiny. The model has no layer 'vproj'" in capsys.readouterr().out
+    assert "no estimate for builtin:tiny. The language model has no layer 'vproj'" in capsys.readouterr().out
 
 
 def test_the_cache_of_frozen_layers_counts_once_for_a_study(study, clock):
