@@ -39,6 +39,13 @@ def test_the_docs_show_what_predicts_forgetting(rebuilt):
     assert f"the best gained an R² of {best:.2f}" in (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
 
 
+def test_the_readme_shows_table_1_as_the_runs_give_it(rebuilt):
+    grid = pd.read_csv(rebuilt / "table1" / "lambda_grid.csv").query("stream == 'standard_cl'").set_index("method")
+    for method in ("Replay baseline", "KL λ=2", "Combined gate"):
+        ours, theirs = grid.loc[method], grid.loc[f"{method} (published)"]
+        assert table_rows(ROOT / "README.md", f"| {method} | {ours.op:.1f} | {theirs.op:.1f} | {ours.passes:g} |")
+
+
 def test_the_lab_studies_are_whole(rebuilt):
     assert list(pd.read_csv(rebuilt / "lab_timing" / "table1.csv")["runs"]) == [12] * 10
     halves = rebuilt.glob("lab_robustness/*/table1.csv")

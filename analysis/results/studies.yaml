@@ -1,4 +1,6 @@
 # The sets of tables behind docs/results.md.
+table1:
+  published: true
 lab_holdout:
   runs: [lab_holdout/*-seed7-*]
   baseline: uniform
