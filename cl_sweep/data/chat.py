@@ -11,6 +11,7 @@ from functools import cache
 from itertools import groupby, product
 from typing import Any
 
+from cl_sweep.data.tasks import Turn
 from cl_sweep.errors import UserError, first_line
 
 FIRST_STAND_IN = 0xF0000  # of a plane that Unicode leaves empty
@@ -20,8 +21,6 @@ OPTIONS = {"tokenize": False, "enable_thinking": False, "date_string": "1 Jan 20
 DATE_CODES = ["%-d", "%-m", *(f"%{letter}" for letter in "aAbBdDeFHIjmMpSTyY")]
 FILLED_IN = "".join(f"|replace('{code}', '{date(2025, 1, 1).strftime(code)}')" for code in DATE_CODES)
 FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + FILLED_IN + " }}{% endmacro %}{{ '' }}"
-
-Turn = tuple[str, str]  # who speaks, and what
 
 
 class ChatTemplate:

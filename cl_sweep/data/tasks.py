@@ -10,6 +10,8 @@ from cl_sweep.metrics import Metric
 from cl_sweep.metrics.matching import folded
 from cl_sweep.seeds import shuffled
 
+Turn = tuple[str, str]  # who speaks, and what
+
 
 @dataclass(frozen=True)
 class TextExample:
@@ -18,7 +20,7 @@ class TextExample:
     references: tuple[str, ...]
     instruction: str = ""  # its own, after the task's
     where: str = ""  # its file and row, for messages
-    turns: tuple[tuple[str, str], ...] = ()  # of a conversation; a chat template gets these for the two texts above
+    turns: tuple[Turn, ...] = ()  # of a conversation; a chat template gets these for the two texts above
 
 
 @dataclass(frozen=True)

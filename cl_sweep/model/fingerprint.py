@@ -87,10 +87,10 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def _digests(folder: Path, names: list[str], cache: Path) -> dict[str, str]:
-    return {name: _file_digest(folder / name, cache) for name in names if (folder / name).is_file()}
+    return {name: file_digest(folder / name, cache) for name in names if (folder / name).is_file()}
 
 
-def _file_digest(path: Path, cache: Path) -> str:
+def file_digest(path: Path, cache: Path) -> str:
     """Remembered while the file is untouched, since weights take seconds to read."""
 
     def read() -> str:

@@ -5,7 +5,6 @@ import inspect
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,12 @@ from cl_sweep.config.run import RunSettings
 from cl_sweep.files import read_note
 from cl_sweep.methods import Method
 from cl_sweep.metrics.registry import is_own
+from cl_sweep.model.fingerprint import file_digest
 from cl_sweep.replay.released import IMPLEMENTED_BY
 from cl_sweep.store.identity import HASH_LENGTH
 from cl_sweep.train.code_checksums import code_checksum, edited_modules
 from cl_sweep.train.plugin_data import data_files
-from cl_sweep.train.plugins import imports_of, is_built_in, locate, own_files, parts_of
+from cl_sweep.train.plugins import imports_of, is_built_in, locate, own_files, parts_of, plugin_parts
 
 FIRST_CHECKSUM = "checksum.json"
 
@@ -46,8 +46,7 @@ def code_of(settings: RunSettings) -> Code:
     algorithm = settings.method.algorithm
     versioned = built_in | set(_bases(locate(algorithm["_target_"])) if algorithm else ())
 
-    own_parts = [part for part in parts if not part["_target_"].startswith("cl_sweep.")]
-    plugins = {part["_target_"]: _plugin(part, settings.study_dir) for part in own_parts}
+    plugins = {part["_target_"]: _plugin(part, settings) for part in plugin_parts(settings.method)}
     sources = [path for target in plugins for path in own_files(target).values()]
     used = [*(cls.__module__ for cls in built_in), *(name for path in sources for name in imports_of(path, ""))]
     method = {
@@ -57,7 +56,7 @@ def code_of(settings: RunSettings) -> Code:
     }
     tasks = settings.stream.tasks
     names = {tasks[task].metric for task in (*settings.tasks, *settings.held_out) if task in tasks}
-    metrics = {name: _plugin({"_target_": name}, settings.study_dir) for name in filter(None, names) if is_own(name)}
+    metrics = {name: _plugin({"_target_": name}, settings) for name in filter(None, names) if is_own(name)}
     return Code(
         {key: value for key, value in method.items() if value},
         {name: metrics[name].checksum for name in sorted(metrics)},
@@ -69,7 +68,7 @@ def _bases(target: Any) -> tuple[type, ...]:
     return getattr(target, "__mro__", ())
 
 
-def _plugin(part: dict[str, Any], study: Path) -> Plugin:
+def _plugin(part: dict[str, Any], settings: RunSettings) -> Plugin:
     """Of an installed package, only the module that defines the target counts."""
     files, located = dict(sorted(own_files(part["_target_"]).items())), locate(part["_target_"])
     source = Path(inspect.getfile(located))
@@ -78,11 +77,11 @@ def _plugin(part: dict[str, Any], study: Path) -> Plugin:
     code, contents = code_checksum(files.values()), {place: path.read_bytes() for place, path in files.items()}
     folder = Path("plugins", code[:HASH_LENGTH])
     # Stored runs are named by these bytes. The study's first checksum of this code stands, whatever its comments now.
-    checksum = read_note(study / folder / FIRST_CHECKSUM).get("checksum") or _sha256(contents.values())
+    checksum = read_note(settings.study_dir / folder / FIRST_CHECKSUM).get("checksum") or _sha256(contents.values())
     contents[Path(FIRST_CHECKSUM)] = json.dumps({"checksum": checksum}).encode()
 
     data = {place: data_files(path, part) for place, path in files.items()}
-    of_data = sorted({_file_checksum(path, _stamp(path)) for paths in data.values() for path in paths})
+    of_data = sorted({file_digest(path, settings.data.cache) for paths in data.values() for path in paths})
     if of_data:
         checksum, code = (_sha256(map(str.encode, [own, *of_data])) for own in (checksum, code))
     beside = {
@@ -96,14 +95,3 @@ def _plugin(part: dict[str, Any], study: Path) -> Plugin:
 
 def _sha256(contents: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_ctime_ns
-
-
-@cache
-def _file_checksum(path: Path, stamp: tuple[int, ...]) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

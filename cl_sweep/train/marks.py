@@ -88,11 +88,16 @@ def _has_fitted_targets(settings: RunSettings, model: ModelFiles) -> bool:
 
 
 def with_marks(checksums: Checksums, settings: RunSettings, model: ModelFiles) -> Checksums:
-    marked = {}
-    for name, own in _with_cuts_marked(checksums, settings, model).items():
-        marks = {FITS_ANSWERS: _may_outrun_limit, HAS_TURNS: _has_turns, KEEPS_SIGNS: _may_keep_signs}
-        marked[name] = own | {mark: "yes" for mark, has in marks.items() if has(name, checksums[name], settings, model)}
-    return marked
+    marks = {
+        CUTS_INSTRUCTIONS: _cuts_instructions,
+        FITS_ANSWERS: _may_outrun_limit,
+        HAS_TURNS: _has_turns,
+        KEEPS_SIGNS: _may_keep_signs,
+    }
+    return {
+        name: own | {mark: "yes" for mark, has in marks.items() if has(name, own, settings, model)}
+        for name, own in checksums.items()
+    }
 
 
 def _may_keep_signs(name: str, checksums: dict[str, str], settings: RunSettings, model: ModelFiles) -> bool:
@@ -124,28 +129,25 @@ def _may_outrun_limit(name: str, checksums: dict[str, str], settings: RunSetting
     return _remembered(("outruns", used_rows, encoding), settings.data.cache, find)
 
 
-def _with_cuts_marked(checksums: Checksums, settings: RunSettings, model: ModelFiles) -> Checksums:
-    """Marks each task in which data.max_input_tokens cuts a row that has its own instruction."""
+def _cuts_instructions(name: str, checksums: dict[str, str], settings: RunSettings, model: ModelFiles) -> bool:
+    """Whether data.max_input_tokens cuts a row that has its own instruction."""
     if settings.stream.source != "files":
-        return checksums
+        return False
     data = settings.data
 
-    def is_cut(name: str) -> bool:
-        def find() -> bool:
-            [task] = Sources().load(settings, {name: checksums[name]})
-            shortest = data.max_input_tokens - TOKENS_BEYOND_BYTES
-            rows = [
-                row
-                for row in (*task.train, *task.scored, *task.heldout)
-                if row.instruction and len((row.instruction + row.input).encode()) > shortest
-            ]
-            return bool(rows) and _encoder(settings, model).cuts_any(task, rows)
+    def find() -> bool:
+        [task] = Sources().load(settings, {name: checksums})
+        shortest = data.max_input_tokens - TOKENS_BEYOND_BYTES
+        rows = [
+            row
+            for row in (*task.train, *task.scored, *task.heldout)
+            if row.instruction and len((row.instruction + row.input).encode()) > shortest
+        ]
+        return bool(rows) and _encoder(settings, model).cuts_any(task, rows)
 
-        used_rows = name, checksums[name], Selection.of(settings, name)
-        encoding = model.fingerprint, settings.model.chat_template, data.template, data.max_input_tokens
-        return _remembered(("cuts", used_rows, encoding), data.cache, find)
-
-    return {name: own | {CUTS_INSTRUCTIONS: "yes"} if is_cut(name) else own for name, own in checksums.items()}
+    used_rows = name, checksums, Selection.of(settings, name)
+    encoding = model.fingerprint, settings.model.chat_template, data.template, data.max_input_tokens
+    return _remembered(("cuts", used_rows, encoding), data.cache, find)
 
 
 def _encoder(settings: RunSettings, model: ModelFiles) -> Encoder:

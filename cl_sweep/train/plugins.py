@@ -40,8 +40,12 @@ def parts_of(settings: MethodSettings) -> list[dict[str, Any]]:
     return list(_parts([settings.algorithm, settings.schedule, settings.penalty, settings.batches]))
 
 
+def plugin_parts(settings: MethodSettings) -> list[dict[str, Any]]:
+    return [part for part in parts_of(settings) if not part["_target_"].startswith("cl_sweep.")]
+
+
 def plugin_targets(settings: MethodSettings) -> list[str]:
-    return [part["_target_"] for part in parts_of(settings) if not part["_target_"].startswith("cl_sweep.")]
+    return [part["_target_"] for part in plugin_parts(settings)]
 
 
 def own_files(target: str) -> dict[Path, Path]:

@@ -9,7 +9,6 @@ from cl_sweep.data.delimited import column_key
 from cl_sweep.data.own.values import (
     LETTERS,
     SAVED_ANSWERS,
-    Turn,
     as_prose,
     as_text,
     choices_of,
@@ -19,6 +18,7 @@ from cl_sweep.data.own.values import (
     turns_of,
     unpacked,
 )
+from cl_sweep.data.tasks import Turn
 from cl_sweep.data.templates import ANSWER_MARK
 from cl_sweep.errors import UserError
 

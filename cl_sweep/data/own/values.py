@@ -8,6 +8,7 @@ from itertools import cycle
 from string import ascii_uppercase
 from typing import Any
 
+from cl_sweep.data.tasks import Turn
 from cl_sweep.errors import UserError
 
 LETTERS = ascii_uppercase
@@ -20,8 +21,6 @@ QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 QUOTED_LIST = re.compile(rf"\[\s*(?:(?:{QUOTED})\s*(?:,\s*)?)+\]")
 # A list of texts, or SQuAD's mapping around one.
 SAVED_ANSWERS = re.compile(rf"""\A(?:{QUOTED_LIST.pattern}\Z|\{{[^}}]*?['"]text['"]:\s*(?:array\()?\[)""")
-
-Turn = tuple[str, str]  # who speaks, and what
 
 
 def is_missing(value: Any) -> bool:
