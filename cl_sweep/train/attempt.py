@@ -20,7 +20,6 @@ from cl_sweep.train.recorder import Recorder, Written
 from cl_sweep.train.result import data_warnings, describe_environment, describe_tasks, make_result
 from cl_sweep.train.signals import StopRequest
 from cl_sweep.train.state import restore, state_of
-from cl_sweep.train.timing import earlier_timing
 from cl_sweep.train.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -69,11 +68,10 @@ class Attempt:
             self.runner.listeners.append(partial(keep_adapter, self.run, self.runner))
         try:
             self._share_first_task()
-            with Progress(self.runner, live, earlier_timing(self.run, self.runner.learner)) as progress:
+            with Progress(self.runner, live) as progress:
                 self.runner.listeners.append(progress)
                 if self.resumed:
                     log.info("Resuming at %s", progress.describe())
-                progress.warn_if_long(self.run.settings.recipe)
                 self._loop(stop, progress)
                 self.position = progress.describe()
             was_stopped = not self.runner.finished

@@ -9,28 +9,39 @@ from typing import Any
 import rich.progress
 
 from cl_sweep.console import aligned, console, counted, duration
-from cl_sweep.store.timings import Timing
 from cl_sweep.train.loop import Event, Runner
-from cl_sweep.train.time_left import TimeLeft
 
 log = logging.getLogger(__name__)
 
 LINE_EVERY_SECONDS = 30
 LONG_RUN_SECONDS = 3600
+SETTLED_AFTER_PIECES = 4
+# Work is counted in tokens of a forward pass. Replay is not known ahead, and shows as a lower speed.
+TRAINED_TOKEN, DECODED_TOKEN = 2.2, 10
 
 
 class Progress(AbstractContextManager["Progress"]):
-    def __init__(self, runner: Runner, live: bool, timing: Timing | None = None) -> None:
+    def __init__(self, runner: Runner, live: bool) -> None:
         self.runner = runner
-        self.time_left = TimeLeft(runner, timing)
+        self.training = [TRAINED_TOKEN * s.train.epochs * sum(row.length for row in s.examples) for s in runner.stages]
+        self.scoring = [
+            sum(len(row.prompt) + DECODED_TOKEN * len(row.answer) for row in t.scored) for t in runner.tasks
+        ]
         self.live = live and console.is_interactive
-        columns = (rich.progress.BarColumn(20), rich.progress.TextColumn("{task.description}", markup=False))
-        self.bar = rich.progress.Progress(*columns, console=console, transient=True, refresh_per_second=2)
-        self.bar_task = self.bar.add_task("", total=1)
+        self.bar = rich.progress.Progress(
+            rich.progress.BarColumn(20),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=LONG_RUN_SECONDS,
+        )
+        self.total = self._work_left()
+        self.bar_task = self.bar.add_task("", total=self.total)
+        self.pieces = 0
         self.losses: list[float] = []
         self.warnings: list[str] = []
         self.last_line = time.monotonic()
-        self.way_out = ""  # of a long run, until it is known whether this is one
 
     def __enter__(self) -> "Progress":
         if self.live:
@@ -41,18 +52,21 @@ class Progress(AbstractContextManager["Progress"]):
         if self.live:
             self.bar.stop()
 
-    def warn_if_long(self, recipe: str) -> None:
-        """As soon as there is an estimate, so that the warning and the progress lines give the same one."""
-        if self.runner.learner.device.type == "cpu":
-            smaller = "model=smollm2_135m or a lower train.limit with" if recipe == "small" else "a GPU, or"
-            self.way_out = f"Try {smaller} recipe=small."
-            self._warn_if_known()
+    @property
+    def seconds_left(self) -> float | None:
+        return self.bar.tasks[0].time_remaining if self.pieces > SETTLED_AFTER_PIECES else None
 
-    def _warn_if_known(self) -> None:
-        if self.way_out and (seconds := self.time_left.seconds()) is not None:
-            if seconds > LONG_RUN_SECONDS:
-                log.warning("On this CPU, the run will take hours: about %s. %s", duration(seconds), self.way_out)
-            self.way_out = ""
+    def _work_left(self) -> float:
+        runner, cursor = self.runner, self.runner.cursor
+        if runner.finished:
+            return 0
+        columns = [column for stage in runner.stages[cursor.stage :] for column in stage.scored_tasks]
+        if cursor.phase == "zero_shot":
+            columns = [*runner.columns, *columns]
+        evaluated = len(cursor.outputs) / len(runner.tasks[runner.column].scored) * self.scoring[runner.column]
+        trained = cursor.step / runner.stage.steps * self.training[cursor.stage]
+        scoring = sum(self.scoring[column] for column in columns[cursor.scored :])
+        return sum(self.training[cursor.stage :]) - trained + scoring - evaluated
 
     def __call__(self, event: Event) -> None:
         if event["event"] == "step":
@@ -69,10 +83,12 @@ class Progress(AbstractContextManager["Progress"]):
             self.warnings.append(event["message"])
 
     def update(self) -> None:
-        self.time_left.note_a_piece()
-        self._warn_if_known()
-        if self.live:
-            self.bar.update(self.bar_task, completed=self.time_left.share_done, description=self.describe())
+        self.pieces += 1
+        self.bar.update(self.bar_task, completed=self.total - self._work_left(), description=self.describe())
+        is_first_estimate = self.pieces == SETTLED_AFTER_PIECES + 1 and self.runner.learner.device.type == "cpu"
+        if is_first_estimate and (seconds := self.seconds_left or 0) > LONG_RUN_SECONDS:
+            way_out = "Try a GPU, or model=smollm2_135m recipe=small"
+            log.warning("On this CPU, the run will take hours: about %s. %s.", duration(seconds), way_out)
         if time.monotonic() - self.last_line > LINE_EVERY_SECONDS:
             self._line(logging.DEBUG if self.live else logging.INFO)
 
@@ -90,7 +106,7 @@ class Progress(AbstractContextManager["Progress"]):
             parts.append(f"step {cursor.step}/{runner.stage.steps}{replaying}")
             if self.losses and cursor.step:
                 parts.append(f"loss {fmean(self.losses):.3f}")
-        if (seconds := self.time_left.seconds()) is not None:
+        if (seconds := self.seconds_left) is not None:
             parts.append(f"about {duration(seconds)} left")
         return ", ".join(parts)
 
