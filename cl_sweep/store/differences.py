@@ -1,10 +1,33 @@
-"""Where two finished runs that should be equal first differ."""
+"""How runs differ: in which settings, and where two finished ones that should be equal first part."""
 
+import json
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from cl_sweep.store.folder import RunFolder
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def differing_keys(settings: Sequence[Mapping[str, Any]], absent_is_null: bool = False) -> list[str]:
+    """The keys that have more than one value, in the order in which they first appear.
+
+    By default, a key is compared only among the settings that have it, since a method has no value for another's keys.
+    """
+
+    def differs(key: str) -> bool:
+        values = (own.get(key) for own in settings if absent_is_null or key in own)
+        return len({json.dumps(value, sort_keys=True, default=str) for value in values}) > 1
+
+    return list(filter(differs, dict.fromkeys(key for own in settings for key in own)))
 
 
 def first_difference(expected: RunFolder, found: RunFolder) -> str | None:
