@@ -7,8 +7,8 @@ from helpers import plan
 
 from cl_sweep.config.stream import StreamSettings
 from cl_sweep.data.audit import stream_warnings, task_warnings
-from cl_sweep.data.own.reading import TaskReader
 from cl_sweep.data.own.stream import describe_stream
+from cl_sweep.data.own.task import read_task
 from cl_sweep.data.streams import Sources
 from cl_sweep.data.tasks import Selection
 from cl_sweep.errors import UserError
@@ -30,7 +30,7 @@ def reading(root, name="t", split="test", holdout=0, normalize=None, **keys):
     """The task and its checksums."""
     settings = described(root, **keys)
     selection = Selection(0 if name in settings.held_out else None, holdout, None)
-    return TaskReader(name, settings.tasks[name], normalize).read(split, selection)
+    return read_task(name, settings.tasks[name], split, normalize, selection)
 
 
 def read(root, split="test", **keys):

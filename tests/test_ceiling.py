@@ -53,7 +53,7 @@ def test_a_few_lost_answers_are_shown_and_many_are_refused(lossy):
         with pytest.raises(UserError, match=r"cannot be scored.\nThe tokenizer makes 'a b' of 'a\\nb'"):
             check_it_can_be_scored(many, settings)
     check_it_can_be_scored(encoded(lossy, ["a"] * 99 + ["a\nb"])[1], own)
-    with pytest.raises(UserError, match=r"rouge_l gives the right answer '\.\.\.' a score of 0"):
+    with pytest.raises(UserError, match=r"rouge_l scores the right answer '\.\.\.' as 0"):
         check_it_can_be_scored(encoded(lossy, ["..."], "rouge_l")[1], own)
     with pytest.raises(UserError, match="the model cannot read them"):
         check_it_can_be_scored(encoded(lossy, ["A"], text="你好 世界 你好 世界")[1], published)
@@ -104,5 +104,5 @@ def test_boxed_answers_are_scored_by_their_box_and_by_a_new_version_of_the_metri
     write(tmp_path / "t" / "train.jsonl", as_lines(rows))
     settings, now = settings_of(*stream(tmp_path)), hash_of(*stream(tmp_path))
     assert Sources().load(settings, Sources().checksums(settings))[0].metric == "final_number"
-    monkeypatch.setattr("cl_sweep.data.own.reading.VERSIONS", {})
+    monkeypatch.setattr("cl_sweep.data.own.task.VERSIONS", {})
     assert hash_of(*stream(tmp_path)) != now

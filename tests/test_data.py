@@ -127,7 +127,7 @@ def test_the_holdout_takes_rows_beyond_the_limit_first():
     rows = [TextExample(str(at), str(at), ("a",)) for at in range(20)]
 
     def select(limit, holdout):
-        return select_rows(TextTask("t", "", "exact_match", ()), rows, 20, rows[:4], 4, Selection(limit, holdout, 3))
+        return select_rows(TextTask("t", "", "exact_match", ()), rows, rows[:4], Selection(limit, holdout, 3))
 
     assert select(10, 5).train == select(10, 0).train
     tight = select(18, 5)

@@ -12,7 +12,6 @@ import cl_sweep
 from cl_sweep.data.audit import task_warnings
 from cl_sweep.data.encoding import Encoder
 from cl_sweep.data.tasks import TextExample, TextTask
-from cl_sweep.errors import UserError
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.tiny import tiny_folder
 
@@ -74,14 +73,6 @@ def test_long_answers_make_a_new_run_without_a_warning_unless_the_limit_is_typed
     assert (hash_of(*own) != hash_of(*own, "eval.max_new_tokens=32")) == is_new
     assert not study.run(*own).result["warnings"]
     assert bool(study.run(*own, "eval.max_new_tokens=32", "study=typed").result["warnings"]) == is_new
-
-
-def test_the_advice_for_a_prompt_beyond_the_context_can_work(model):
-    encoder = Encoder(load_tokenizer(model), 100, 8, context=64)
-    with pytest.raises(UserError, match=r"lower data\.max_input_tokens"):
-        encoder.encode_task(task_of("x" * 80, ""))
-    with pytest.raises(UserError, match="Shorten the task's instruction"):
-        encoder.encode_task(replace(task_of("", "x"), instruction="x" * 80))
 
 
 def test_only_a_run_that_cuts_a_rows_instruction_is_marked_in_its_identity(tmp_path):

@@ -3,7 +3,8 @@ from helpers import refusal, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cl_sweep.metrics import backward_transfer, exact_match, overall_performance, rouge_l, rouge_l_unicode, score_answer
+from cl_sweep.metrics import backward_transfer, overall_performance, score_answer
+from cl_sweep.metrics.scorers import exact_match, rouge_l, rouge_l_unicode
 
 scores = st.floats(0, 100)
 matrices = st.integers(2, 6).flatmap(

@@ -119,8 +119,10 @@ def test_a_label_that_train_lacks_is_warned_of_without_quoting_it(tmp_path):
     assert task.warnings == ("t has 1 label in test that train lacks.",)
 
 
-def test_a_missing_value_among_numbers_is_warned_of(tmp_path):
-    assert "1 more that may stand for a missing value" in answered(tmp_path, ["0", "1"] * 4 + ["NaN"])[0].warnings[0]
+@pytest.mark.parametrize("answers", [["0", "1", "0", "1", "NaN"] * 2, ["yes", "no"] * 8 + ["no."]])
+def test_a_missing_value_among_numbers_and_a_label_of_one_row_are_warned_of(tmp_path, answers):
+    [warning] = answered(tmp_path, answers)[0].warnings
+    assert "1 label that may be a slip" in warning
 
 
 def copies(root):
@@ -212,7 +214,7 @@ def test_a_choice_given_by_its_text_is_matched_exactly(tmp_path):
 def test_an_answer_that_names_no_choice(tmp_path):
     task = quiz(tmp_path, lambda text, choices, at: {"question": text, "choices": choices, "answer": "ABX"[at]})
     assert task.warnings == ("t names no choice by letter, index or text in 2 answers.",)
-    with pytest.raises(UserError, match="row 3: 'n/a' is no index of the 3 choices"):
+    with pytest.raises(UserError, match="row 3: 'n/a' is no index of a choice"):
         quiz(tmp_path, lambda text, choices, at: {"question": text, "choices": choices, "answer": [0, 1, "n/a"][at]})
 
 
@@ -229,9 +231,9 @@ def test_an_index_that_can_be_read_in_two_ways_is_not_guessed_in_silence(tmp_pat
         return [row.references[0] for row in everything(read(tmp_path, **keys)["t"])[:2]]
 
     quiz(tmp_path, lambda text, _, at: {"question": text, "choices": [2, 0, 1], "answer": at}, choice_answer="text")
-    assert "choice_answer=from_0 or text" in fault(tmp_path)
+    assert "choice_answer to from_0 or text" in fault(tmp_path)
     assert (answers(choice_answer="text"), answers(choice_answer="from_0")) == (["0", "1"], ["A", "B"])
-    assert "row 1: '0' is no index of the 3 choices" in fault(tmp_path, choice_answer="from_1")
+    assert "row 1: '0' is no index of a choice" in fault(tmp_path, choice_answer="from_1")
 
     task = quiz(tmp_path, lambda text, choices, at: {"question": text, "choices": choices, "answer": 1 + at % 2})
     assert "from 0, as they are read, or from 1" in task.warnings[0]
@@ -247,7 +249,7 @@ def test_a_run_gives_inspects_warnings_and_they_reach_the_tables(study, tmp_path
     settings = [*stream(root), "eval.max_new_tokens=32"]
     warnings = study.run(*settings, "method=none").result["warnings"]
     said = capsys.readouterr().out
-    kinds = ["no task reads: t/more.csv", "blind to", "column hint", "among its train rows", "max_new_tokens=47 fits"]
+    kinds = ["no task reads: t/more.csv", "column hint", "blind to", "among its train rows", "max_new_tokens=47 fits"]
     assert len(warnings) == len(kinds) and all(kind in text for kind, text in zip(kinds, warnings, strict=True))
     assert [said.count(warning) for warning in warnings] == [1] * len(kinds)
     for command in (["inspect", *QUICK, *settings], ["tables", str(study.output_dir)]):

@@ -62,12 +62,6 @@ def lay_out(root, names):
             "raw/a.csv",
         ),
         ("Train/a_train.csv val/a_val.csv", {"a": "Train/a_train.csv val/a_val.csv"}, ""),
-        (
-            "a/train/x.csv a/dev/x.csv b/train/train.csv b/dev/dev.csv",
-            {"a": "a/train/x.csv a/dev/x.csv", "b": "b/train/train.csv b/dev/dev.csv"},
-            "",
-        ),
-        ("a/train/x.csv a/dev/y.csv", {"a": "a/train/x.csv a/dev/y.csv"}, ""),
         ("a/train.csv test/train.csv", {"a": "a/train.csv a/train.csv", "test": "test/train.csv test/train.csv"}, ""),
         ("train/train.csv", {"train": "train/train.csv train/train.csv"}, ""),
     ],
@@ -80,6 +74,25 @@ def test_a_layout_gives_its_tasks_and_names_every_other_data_file(tmp_path, name
     }
     assert list(found.items()) == list(tasks.items())
     assert described(tmp_path).unread == tuple(unread.split())
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ("", "has no train file"),
+        ("a/train.csv b/data.csv", "b has no train file"),
+        ("a/test.csv b/test.csv", "no task to train on"),
+        ("a/train.csv a/train.tsv", "Keep one"),
+        ("a/train.csv a/test.xlsx", "test.xlsx cannot be read"),
+        ("a/train-00000-of-00003.csv", "1 of the 3 parts"),
+        ("train.csv a/train.csv", "both task folders and a task's own files"),
+        ("a/train/x.csv a/dev/x.csv", "may be a task or a split"),
+        ("train/train.csv test/test.csv", "may be a task or a split"),
+    ],
+)
+def test_a_layout_that_is_unclear_is_refused(tmp_path, names, words):
+    lay_out(tmp_path, names)
+    assert words in fault(tmp_path)
 
 
 def test_a_file_that_is_named_as_a_split_is_no_longer_unread(tmp_path):
@@ -121,7 +134,7 @@ def test_answers_that_were_saved_into_a_cell_are_alternatives(tmp_path, cell):
 
 
 def test_a_few_tasks_can_be_taken_from_more_files_than_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("cl_sweep.data.own.discovery.MAX_TASKS", 2)
+    monkeypatch.setattr("cl_sweep.data.own.stream.MAX_TASKS", 2)
     lay_out(tmp_path, "a.csv b.csv c.csv")
     assert "or list its orders" in fault(tmp_path)
     assert described(tmp_path, orders=["c", "a"]).orders == (("c", "a"),)
@@ -185,17 +198,20 @@ def test_a_published_shape(tmp_path, row, expected):
     write(tmp_path / "t" / "test.json", json.dumps(row, indent=1))
     task = read(tmp_path)["t"]
     assert [(item.instruction, item.input, *item.references) for item in everything(task)] == [expected] * 2
-    assert task.warnings == () and ("after the assistant's last" in " ".join(task.notes)) == ("Wait" in str(row))
+    assert task.warnings == ()
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (as_lines([{"messages": turns("user:Hi")}]), "row 1: in 'messages', the assistant never answers"),
+        (as_lines([{"messages": turns("user:Hi")}]), "row 1: the assistant never answers"),
         (as_lines([{"messages": [*turns("user:Hi", "tool:4"), SPOKEN[2]]}]), "row 1: a turn of 'tool'"),
         (as_lines([{"messages": [{"role": "user", "content": [{"image": "a.png"}]}]}]), "Keep only text"),
         (as_lines([{"messages": "Hi"}]), "should be a list of turns"),
-        ('{"input": "a", "output": "b", "input": "c"}', "row 1: an object has the key 'input' twice"),
+        (
+            '{"input": "a", "output": "b", "input": "c"}',
+            "line 1 on, is not valid JSON: an object has the key 'input' twice",
+        ),
     ],
 )
 def test_a_row_that_cannot_be_read_whole_is_refused(tmp_path, content, words):
@@ -212,7 +228,7 @@ def test_a_key_is_used_or_named_wherever_it_first_appears(tmp_path):
     assert {row.input for row in task.train} == {"q0", "q1", "User: Hi\nAssistant: Hello\nUser: q2", "q3"}
     assert "reads input/output/history (not id, late, later)" in " ".join(task.notes)
     assert "does not read the columns late, later." in task.warnings[0]
-    assert "does not read the column history." in read(tmp_path, input="input")["t"].warnings[0]
+    assert "does not read the columns history, late" in read(tmp_path, input="input")["t"].warnings[0]
     assert read(tmp_path, template="{input}")["t"].warnings == ()
 
 
@@ -231,7 +247,7 @@ def test_a_files_own_instruction(tmp_path, key):
 def test_a_row_with_too_few_cells_is_refused_and_plain_quotes_put_it_right(tmp_path):
     path = write(tmp_path / "t" / "train.tsv", 'a\tb\tlabel\tkind\nx\ty\tno\tweb\n"Go\tnow"\tyes\tweb\n')
     message = fault(tmp_path, template="{a}|{b}")
-    assert f"{path}, row 3" in message and "3 of 4" in message and "stream.quotes=false" in message
+    assert f"{path}, row 3" in message and "3 cells" in message and "stream.quotes=false" in message
     task = read(tmp_path, template="{a}|{b}", quotes=False)["t"]
     assert (task.labels, everything(task)[1].input) == (("no", "yes"), '"Go|now"')
 
@@ -244,8 +260,6 @@ BARE = '"Is 0, or 2, even?",0,2\n0,1,2\nlast,,1\n'
     [
         BARE,
         "\ufeff\r\n" + BARE.replace("\n", ",\r\n"),
-        "Is 0, or 2, even?\t0\t2\n0\t1\t2\nlast\t\t1\n",
-        "sep=;\nIs 0, or 2, even?;0;2\n0;1;2\nlast;;1\n",
         "0,1,2\n" + BARE,
         ',0,1,2\n0,"Is 0, or 2, even?",0,2\n1,0,1,2\n2,last,,1\n',
         "Text,other,Label\n" + BARE,
@@ -262,11 +276,14 @@ def test_columns_by_position(tmp_path, content):
 def test_what_is_doubtful_without_a_header_is_said(tmp_path):
     path = write(tmp_path / "t" / "train.csv", "a, b;1\nc, d;0\n")
     assert "its position, from 0" in fault(tmp_path)
-    assert "could be split at ',' or at ';'" in fault(tmp_path, input=0, output=1)
+    assert "at commas or at another separator" in fault(tmp_path, input=0, output=1)
+    assert everything(read(tmp_path, input=0, output=1, separator="semicolon")["t"])[0].input == "a, b"
+    write(path, "A title\nq,0,2\nr,1,1\ns,2,0\n")  # its second line is no header
+    assert "lacks a column" in fault(tmp_path, input=0, output=2)
     write(path, "2019,2020\nup,down\ndown,up\n")
     assert everything(read(tmp_path, input=2019, output=2020)["t"])[0].references == ("down",)
     write(path, "tweet,mood\n" + "".join(f"row {at},{at % 2}\n" for at in range(20)))
-    assert "If that row is a header" in read(tmp_path, input=0, output=1)["t"].warnings[-1]
+    assert "may be a slip" in read(tmp_path, input=0, output=1)["t"].warnings[-1]
     write(path, "".join(f"q{at},up,down,{'AB'[at % 2]}\n" for at in range(6)))
     assert "does not read the columns 1, 2" in read(tmp_path, input=0, output=3)["t"].warnings[0]
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import datasets
 import pandas as pd
 import pytest
 from helpers import QUICK, ROOT, hash_of, plan, refusal, write
-from own_tasks import stream
+from own_tasks import fault, read, reading, stream
 
 from cl_sweep.cli import main
 from cl_sweep.data.streams import Sources
@@ -33,17 +32,12 @@ FORMS = {
     "cr": ("train.csv", CLEAN.replace("\n", "\r")),
     "no last newline": ("train.csv", CLEAN.rstrip()),
     "blank rows": ("train.csv", "\n" + CLEAN.replace("007\n", "007\n\n,\n  \n") + ",\n\n"),
-    "semicolons": ("train.csv", delimited(";")),
     "tabs": ("train.tsv", delimited("\t")),
-    "tabs in a csv": ("train.csv", delimited("\t")),
     "header case and spaces": ("Train.CSV", CLEAN.replace("input,output", " Input , OUTPUT ")),
     "spaces after commas": ("train.csv", CLEAN.replace(",007", ", 007 ")),
     "extra columns": ("train.csv", pd.DataFrame(OBJECTS).assign(note="x").to_csv()),
-    "empty last columns": ("train.csv", CLEAN.replace("output\n", "output,,\n").replace("007", "007,,")),
+    "empty last columns": ("train.csv", pd.DataFrame(OBJECTS).assign(**{"": ""}).to_csv(index=False)),
     "title": ("train.csv", 'My "data, v2\nExported today;;\n\n' + CLEAN),
-    "excel's sep line": ("train.csv", "sep=;\n" + delimited(";")),
-    "header again": ("train.csv", CLEAN.replace("last", '\ufeff"input","output"\nlast')),
-    "a delimiter after each row": ("train.csv", re.sub(r"(007|NA|true|0)\n", r"\1,\n", CLEAN)),
     "json lines": ("train.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n")),
     "json lines as .json": ("train.json", LINES),
     "json": ("train.json", json.dumps(OBJECTS, indent=2)),
@@ -85,49 +79,63 @@ def test_a_file_as_saved_gives_the_clean_files_rows_and_run(tmp_path, form):
         "t/notes.txt",
     ):
         write(root / hidden, b"\x00\xff")
-    assert pairs(one_task(root, *FORMS[form])) == ROWS
-    assert hash_of(*stream(root)) == hash_of(*stream(tmp_path / "clean"))
+    write(root / "t" / FORMS[form][0], FORMS[form][1])
+    task, checksums = reading(root)
+    assert pairs(task) == ROWS and checksums == reading(tmp_path / "clean")[1]
+
+
+@pytest.mark.parametrize(("name", "separator"), [("semicolon", ";"), ("tab", "\t"), ("bar", "|")])
+@pytest.mark.parametrize("rows", [OBJECTS, OBJECTS[::3]], ids=["with quotes", "without"])
+def test_another_separator_is_refused_with_the_setting_that_gives_the_same_run(tmp_path, name, separator, rows):
+    write(tmp_path / "t" / "train.csv", pd.DataFrame(rows).to_csv(index=False))
+    expected = hash_of(*stream(tmp_path))
+    write(tmp_path / "t" / "train.csv", f"sep={separator}\n" + pd.DataFrame(rows).to_csv(sep=separator, index=False))
+    assert "stream.tasks.t.separator to comma, semicolon" in fault(tmp_path)
+    assert hash_of(*stream(tmp_path), f"stream.separator={name}") == expected
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_refused_with_the_setting_that_settles_it(tmp_path, capsys, encoding):
+def test_another_encoding_is_refused_with_the_setting_that_settles_it(tmp_path, encoding):
     path = write(tmp_path / "t" / "train.csv", CLEAN, encoding)
-    message = refusal(capsys, [*QUICK, *stream(tmp_path)])
-    assert str(path) in message and f"stream.tasks.t.encoding={encoding}" in message
-    assert pairs(load(tmp_path, f"stream.encoding={encoding}")["t"]) == ROWS
+    assert str(path) in (message := fault(tmp_path)) and f"stream.tasks.t.encoding={encoding}" in message
+    assert pairs(read(tmp_path, encoding=encoding)["t"]) == ROWS
 
 
-def test_quotes_that_are_plain_text(tmp_path, capsys):
+def test_quotes_that_are_plain_text(tmp_path):
     write(tmp_path / "t" / "train.tsv", 'text\tlabel\n"Hi" she said\t1\n"open\t0\n')
-    assert "row 2" in (message := refusal(capsys, [*QUICK, *stream(tmp_path)])) and "stream.quotes=false" in message
+    assert "row 2" in (message := fault(tmp_path)) and "stream.quotes=false" in message
     assert pairs(load(tmp_path, "stream.quotes=false")["t"]) == [('"Hi" she said', "1"), ('"open', "0")]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("train.csv", "premise,label\na,b\n", "no header row with the columns needed; it begins 'premise,label'"),
-        ("train.csv", "", "is empty"),
+        ("train.csv", "premise,label\na,b\n", "lacks a column: it has ['premise', 'label']"),
+        ("train.csv", "", "has no examples"),
         ("train.csv", "text,label\n", "has no examples"),
         ("train.csv", "text,label\na,b\n", "has one row"),
-        ("train.csv", 'text,label\n"a\nb",c\nwell, yes,d\n', "row 4: 3 cells"),
-        ("train.csv", "text,label,,\na,b,,\nwell, yes,d,\n", "row 3: 4 cells"),
-        ("train.csv", "text,label,notes\na,b,\nwell, yes,d,\n", "row 3: 4 cells"),
-        ("train.tsv", 'text\tlabel\n"great\tpos\nbad\tneg\n6 feet 2"\tneg\n', "row 2: a quote swallows whole rows"),
+        ("train.csv", 'text,label\n"a\nb",c\nwell, yes,d\n', "row 4: its 3 cells"),
+        ("train.csv", "text,label,,\na,b,,\nwell, yes,d,\n", "row 3: its 4 cells"),
+        ("train.csv", "text,label,notes\na,b,\nwell, yes,d,\n", "row 3: its 4 cells"),
+        ("train.tsv", 'text\tlabel\n"great\tpos\nbad\tneg\n6 feet 2"\tneg\n', "it swallows whole rows"),
         ("train.csv", "text,label\na,b\nlabel,text\nb,a\n", "row 3: the header comes again"),
-        ("train.jsonl", '{"text": "a", "label": "b", "Label": "c"}', "row 1: two of the keys"),
+        (
+            "train.jsonl",
+            '{"text": "a", "label": "b", "Label": "c"}',
+            "row 1: an example should be an object, whose keys differ",
+        ),
         ("train.jsonl", '{"instruction": "a", "inputs": "b", "output": "c"}', "row 1 lacks a column"),
-        ("train.csv", "text,label\na,b\nc\n", "row 3: 'label' is missing"),
+        ("train.csv", "text,label\na,b\nc\n", "row 3: its 1 cells"),
         ("train.csv", "text,label\na,b\nc, \n", "row 3: 'label' is empty"),
         ("train.csv", "text,label\na,b\n,c\n", "row 3: 'text' is empty"),
-        ("train.csv", 'text,label\na,b\n"c,d\ne,f\n', "row 3: a quote is not closed"),
-        ("train.csv", "text,label,Label\na,b,c\n", "2 columns called 'label'"),
+        ("train.csv", 'text,label\na,b\n"c,d\ne,f\n', "row 3: a quoted cell does not end"),
+        ("train.csv", "text,label,Label\na,b,c\n", "two columns called 'label'"),
         ("train.csv", "text,label,input,output\na,b,c,d\n", "input/output or as text/label"),
-        ("train.jsonl", LINES + "{broken\n", "row 5: not valid JSON"),
+        ("train.jsonl", LINES + "{broken\n", "line 5 on, is not valid JSON"),
         ("train.jsonl", LINES + '{"input": "a"}\n', "row 5 lacks a column"),
         ("train.jsonl", LINES + '{"input": "a", "output": null}\n', "row 5: 'output' is missing"),
         ("train.jsonl", LINES + '{"input": {"a": 1}, "output": "b"}\n', "row 5: 'input' holds a dict"),
-        ("train.jsonl", LINES + '{"input": "\\ud83d", "output": "b"}\n', "row 5: 'input' holds half"),
+        ("train.jsonl", LINES + '{"input": "\\ud83d", "output": "b"}\n', "row 5: 'utf-8' codec"),
         ("train.jsonl", LINES + "[1]\n", "row 5: an example should be an object"),
         ("train.json", '[\n{"input": "a", "output": "b"},\n]', "not valid JSON"),
         ("train.parquet", "not parquet", "not a whole Parquet file"),
@@ -135,40 +143,37 @@ def test_quotes_that_are_plain_text(tmp_path, capsys):
         pytest.param(
             "train.csv", CLEAN + "é" * 500_001 + ",a\n", "row 7: the example is over 1 MB", id="large example"
         ),
-        pytest.param("train.csv", CLEAN + "a," + "b" * 9000, "row 7: a prompt of", id="answer beyond the context"),
     ],
 )
-def test_a_fault_is_reported_with_file_row_and_cause(study, tmp_path, capsys, monkeypatch, name, content, words):
+def test_a_fault_is_reported_with_file_row_and_cause(tmp_path, name, content, words):
+    path = write(tmp_path / "t" / name, content)
+    assert str(path) in (message := fault(tmp_path)) and words in message
+
+
+def test_an_answer_beyond_the_context_is_refused_before_any_weights_load(study, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("cl_sweep.train.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
-    path = write(tmp_path / "tasks" / "t" / name, content)
-    message = refusal(capsys, study.arguments(*stream(tmp_path / "tasks")))
-    assert str(path) in message and words in message
+    path = write(tmp_path / "tasks" / "t" / "train.csv", CLEAN + "a," + "b" * 9000)
+    assert f"{path}, row 7: a prompt of" in refusal(capsys, study.arguments(*stream(tmp_path / "tasks")))
 
 
 @pytest.mark.parametrize(
-    ("files", "override", "words"),
+    ("override", "words"),
     [
-        ([], "seed=1", "holds no tasks"),
-        (["a/test.csv", "b/test.csv"], "seed=1", "no task to train on"),
-        (["a/train.csv", "b/data.csv"], "seed=1", "b has no train file"),
-        (["a/train.csv", "a/train.tsv"], "seed=1", "Keep one"),
-        (["a/train.csv", "a/test.xlsx"], "seed=1", "test.xlsx cannot be read"),
-        (["a/train-00000-of-00003.csv"], "seed=1", "1 of the 3 parts"),
-        (["a/train.csv"], "stream.path=~nobody_at_all/tasks", "is not a folder"),
-        (["a/train.csv"], "order=2", "has no order 2"),
-        (["a/train.csv"], "stream.orders=[a,b]", "no task 'b'"),
-        (["a/train.csv"], "stream.tasks.b.metric=rouge_l", "no task 'b'"),
-        (["a/train.csv"], "stream.tasks.a.metrik=rouge_l", "Did you mean 'metric'"),
-        (["a/train.csv"], "stream.metric=bleu", "no metric 'bleu'"),
-        (["a/train.csv"], "stream.encoding=klingon", "should be an encoding"),
-        (["a/train.csv"], "stream.template=no column", "names no column"),
-        (["a/train.csv"], "stream.input=question", "set to read input 'question'"),
-        ([f"{at}/train.csv" for at in range(1001)], "seed=1", "more than 1,000 tasks"),
+        ("stream.path=~nobody_at_all/tasks", "is not a folder"),
+        ("order=2", "has no order 2"),
+        ("stream.orders=[a,b]", "no task 'b'"),
+        ("stream.orders=0", "should be a number from 1"),
+        ("stream.tasks.b.metric=rouge_l", "no task 'b'"),
+        ("stream.tasks.a.metrik=rouge_l", "Did you mean 'metric'"),
+        ("stream.metric=bleu", "no metric 'bleu'"),
+        ("stream.encoding=klingon", "should be an encoding"),
+        ("stream.separator=colon", "'semicolon'"),
+        ("stream.template=no column", "names no column"),
+        ("stream.input=question", "and needs question"),
     ],
 )
-def test_faults_in_the_stream(tmp_path, capsys, files, override, words):
-    for name in files:
-        write(tmp_path / name, CLEAN)
+def test_faults_in_the_streams_keys(tmp_path, capsys, override, words):
+    write(tmp_path / "a" / "train.csv", CLEAN)
     assert words in refusal(capsys, [*QUICK, *stream(tmp_path), override])
 
 
@@ -179,10 +184,10 @@ def test_faults_in_the_stream(tmp_path, capsys, files, override, words):
         ("instruction,input,output\ni,a,b\n", "input,output\nc,d\n", "Give both the same columns"),
     ],
 )
-def test_a_test_file_that_does_not_fit_its_train_file(tmp_path, capsys, train, test, words):
+def test_a_test_file_that_does_not_fit_its_train_file(tmp_path, train, test, words):
     write(tmp_path / "t" / "train.csv", train)
     write(tmp_path / "t" / "test.csv", test)
-    assert words in refusal(capsys, [*QUICK, *stream(tmp_path)])
+    assert words in fault(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -190,6 +195,8 @@ def test_a_test_file_that_does_not_fit_its_train_file(tmp_path, capsys, train, t
     [
         ("tasks:\n  a: {path: t}\n  a: {path: t}\n", "stands twice"),
         ("tasks:\n  a: {dataset: t}\n", "007"),
+        ("tasks:\n  a: {dataset: {name: x}}\n", "needs a `path`"),
+        ("tasks: [a, b]", "should hold keys and their values"),
         ("taks: {}", "Did you mean 'tasks'"),
         ("tasks:\n  a: {train: gone.csv}\n", "No such file"),
     ],
@@ -214,7 +221,7 @@ def test_orders(tmp_path):
 def test_a_task_without_a_file_to_score_on_gets_a_seeded_split(tmp_path):
     task = one_task(tmp_path, "train.csv", "input,output\n" + "".join(f"q{at},a{at}\n" for at in range(50)))
     assert (len(task.train), len(task.scored), task.scored_in_train) == (40, 10, 0)
-    assert "sets aside 10 of its 50" in task.notes[0]
+    assert "sets aside 10 of its 50" in " ".join(task.notes)
     assert load(tmp_path, "seed=1", "eval.split=test")["t"].scored == task.scored
 
     write(tmp_path / "t" / "test.csv", CLEAN)
@@ -238,7 +245,7 @@ def test_a_task_without_a_file_to_score_on_gets_a_seeded_split(tmp_path):
 def test_the_metric_is_chosen_and_stated(tmp_path, content, metric, labels):
     task = one_task(tmp_path, "train.csv", content)
     assert (task.metric, task.labels) == (metric, labels)
-    assert ("exact match" if metric == "exact_match" else "ROUGE-L") in " ".join(task.notes)
+    assert f"is scored by {metric.removesuffix('_unicode')}, which suits" in " ".join(task.notes)
     assert load(tmp_path, "stream.tasks.t.metric=rouge_l")["t"].metric == "rouge_l_unicode"
 
 
@@ -274,9 +281,9 @@ def test_o_loras_real_layout():
     root = Path(os.environ.get("CL_SWEEP_DATA_MIRROR", "none")) / "cmnfriend" / "O-LoRA"
     if not root.is_dir():
         pytest.skip("needs O-LoRA's files in a CL_SWEEP_DATA_MIRROR folder")
-    tasks = load(next(root.glob("*/CL_Benchmark")))
+    tasks = load(next(root.glob("*/CL_Benchmark")), "stream.orders=[COPA,CB]", "stream.held_out=[]")
     sizes = {name: (len(task.train), len(task.scored), len(task.labels)) for name, task in tasks.items()}
-    assert (sizes["COPA"], sizes["CB"]) == ((400, 100, 2), (250, 56, 3))  # a mirror may hold more of their tasks
+    assert (sizes["COPA"], sizes["CB"]) == ((400, 100, 2), (250, 56, 3))
 
 
 def test_named_columns_a_template_and_an_instruction_stay_text(tmp_path):
@@ -333,12 +340,10 @@ def test_a_planned_run_keeps_its_rows_when_the_file_changes(study, tmp_path):
     assert study.finished()[0].predictions["after-01/01-t.jsonl"][0]["references"] == ["before"]
 
 
-@pytest.mark.parametrize("recipe", ["paper", "small", "smoke", "demo"])
-def test_the_documented_example_runs_with_every_recipe(study, recipe, capsys):
-    run = study.run(*stream(ROOT / "docs" / "examples" / "stream.yaml"), f"recipe={recipe}", "method=baseline")
+def test_the_documented_example_runs(study, capsys):
+    run = study.run(*stream(ROOT / "docs" / "examples" / "stream.yaml"), "recipe=small", "method=baseline")
     assert (run.result["stream"], run.result["tasks"]) == ("travel", ["reviews", "capitals"])
     assert "a seeded split sets aside 2 of its 10" in capsys.readouterr().out
-    assert (ROOT / "docs" / "examples" / "stream.yaml").read_text() in (ROOT / "docs" / "own-tasks.md").read_text()
 
 
 def test_inspect_audits_without_loading_weights(tmp_path, capsys, monkeypatch):

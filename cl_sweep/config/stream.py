@@ -27,19 +27,26 @@ class DatasetSettings:
 
 
 @settings
-class OwnTaskSettings:
-    files: dict[str, tuple[Path, ...]] = Field(default_factory=dict)
-    labels_file: Path | None = None
-    dataset: DatasetSettings | None = None
-    splits: dict[str, str] = Field(default_factory=dict)  # the dataset's own names for them
+class ReadingSettings:
+    """These may be set for all tasks, or for one."""
+
     instruction: str | None = None
     metric: Annotated[str, BeforeValidator(_metric)] | None = None
     input: str | None = None
     template: str | None = None
     output: str | None = None
     encoding: Annotated[str, AfterValidator(text_encoding)] = "utf-8-sig"
+    separator: Literal["comma", "semicolon", "tab", "bar"] | None = None  # by default, as the file's suffix says
     quotes: bool | None = None
     choice_answer: Literal["from_0", "from_1", "text"] | None = None
+
+
+@settings
+class OwnTaskSettings(ReadingSettings):
+    files: dict[str, tuple[Path, ...]] = Field(default_factory=dict)
+    labels_file: Path | None = None
+    dataset: DatasetSettings | None = None
+    splits: dict[str, str] = Field(default_factory=dict)  # the dataset's own names for them
 
     def __post_init__(self) -> None:
         if self.input and self.template:

@@ -8,8 +8,7 @@ import hashlib
 from functools import cache
 from itertools import product
 
-from cl_sweep.config.run import RunSettings
-from cl_sweep.data.tasks import Selection, TextExample, TextTask, label_set, select_rows
+from cl_sweep.data.tasks import TextExample
 from cl_sweep.seeds import shuffled
 
 WORDS = {
@@ -28,31 +27,17 @@ WORDS = {
         "Africa": ["Kenya", "Nigeria", "Ghana", "Uganda", "Tanzania"],
     },
 }
-INSTRUCTIONS = {
-    "mood": "How is the mood?",
-    "animal": "What kind of animal is it?",
-    "place": "Which continent is it?",
-}
+INSTRUCTIONS = {"mood": "How is the mood?", "animal": "What kind of animal is it?", "place": "Which continent is it?"}
 SENTENCES = ("A {mood} {animal} lives in {place}.", "In {place}, I saw a {mood} {animal}.")
 ROWS = {"train": slice(0, 1000), "dev": slice(1000, 1200), "test": slice(1200, 1400)}
 
 
-class Demo:
-    def task_names(self, settings: RunSettings) -> list[str]:
-        return list(WORDS)
-
-    def checksums(self, settings: RunSettings, task: str) -> dict[str, str]:
-        return {split: _checksum(task, split) for split in settings.splits_of(task)}
-
-    def load(self, settings: RunSettings, task: str, checksums: dict[str, str]) -> TextTask:
-        split = settings.eval.split
-        train, scored = _rows(task, "train"), _rows(task, split) if split in ROWS else ()
-        empty = TextTask(task, INSTRUCTIONS[task], "exact_match", label_set(train))
-        return select_rows(empty, train, len(train), scored, len(scored), Selection.of(settings, task))
+def read(task: str, split: str) -> tuple[str, list[TextExample]]:
+    return INSTRUCTIONS[task], list(_rows(task, split))
 
 
 @cache
-def _checksum(task: str, split: str) -> str:
+def checksum(task: str, split: str) -> str:
     rows = [(row.id, row.input, row.references) for row in _rows(task, split)]
     return hashlib.sha256(repr((INSTRUCTIONS[task], rows)).encode()).hexdigest()
 

@@ -20,21 +20,17 @@ def blob_id(content: bytes) -> str:
 
 
 def needs_network(expected_id: str, mirror: str | None, cache: Path) -> bool:
-    return "://" in (mirror or UPSTREAM) and not _cached_path(cache, expected_id).is_file()
+    return "://" in (mirror or UPSTREAM) and not (cache / "data" / expected_id).is_file()
 
 
 def fetch(path: str, expected_id: str, mirror: str | None, cache: Path, other_way_out: str = "") -> bytes:
-    cached = _cached_path(cache, expected_id)
-    if cached.is_file():
-        content = cached.read_bytes()
-        if blob_id(content) == expected_id:
-            return content
-
-    base = mirror or UPSTREAM
-    source = f"{base.rstrip('/')}/{path}"
+    cached = cache / "data" / expected_id
+    if cached.is_file() and blob_id(content := cached.read_bytes()) == expected_id:
+        return content
+    source = f"{(mirror or UPSTREAM).rstrip('/')}/{path}"
     way_out = f"Set data.mirror (or CL_SWEEP_DATA_MIRROR) to an address or folder that has it{other_way_out}."
     try:
-        if "://" in base:
+        if "://" in source:
             log.info("Downloading %s", source)
             with urlopen(source, timeout=TIMEOUT_SECONDS) as response:
                 content = response.read()
@@ -47,7 +43,3 @@ def fetch(path: str, expected_id: str, mirror: str | None, cache: Path, other_wa
         raise UserError(f"{source} is damaged or is another file: its git blob id is not {expected_id}.\n{way_out}")
     write_atomically(cached, content)
     return content
-
-
-def _cached_path(cache: Path, expected_id: str) -> Path:
-    return cache / "data" / expected_id

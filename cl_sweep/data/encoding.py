@@ -1,22 +1,21 @@
 """From a task's text to the token ids that the model reads: those that the tokenizer gives the whole text."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from cl_sweep.data.chat import ChatTemplate
 from cl_sweep.data.prompts import Prompt, in_chat, prompt_of
 from cl_sweep.data.tasks import TextExample, TextTask
 from cl_sweep.errors import UserError
-from cl_sweep.metrics import Metric, score_answer
-from cl_sweep.metrics.registry import gives_a_right_answer_100
+from cl_sweep.metrics.registry import Metric, gives_a_right_answer_100, score_answer
 from cl_sweep.seeds import derive_seed
 
 SLACK_TOKENS = 2  # beyond the longest answer, so that an output that runs on is seen to
 ROWS_AT_ONCE = 256
 ANY_WORD = "Yes"
-NO_ROW = TextExample("", "", ("",))
 
 
 @dataclass(frozen=True)
@@ -70,13 +69,8 @@ class EncodedTask:
         """The score of a learner that writes each answer's very tokens, as a share of the most that it could be."""
         best = written = 0.0
         for row in self.scored:
-            output = self.decode(row.answer[:-1])
-            score = row.score(output)
-            written += score
-            if gives_a_right_answer_100(row.metric):
-                best += 100
-            else:
-                best += score if output == row.references[0] else max(score, row.score(row.references[0]))
+            written += (score := row.score(self.decode(row.answer[:-1])))
+            best += 100 if gives_a_right_answer_100(row.metric) else max(score, row.score(row.references[0]))
         return round(100 * written / best, 2) if best else 0.0
 
 
@@ -105,57 +99,31 @@ class Encoder:
             raise UserError("The model's tokenizer has no eos token, so an answer could never end. Use another model.")
         if not tokenizer.is_fast:
             raise UserError(f"{type(tokenizer).__name__} cannot say where in a text a token lies. Use another model.")
-        self.tokenizer = tokenizer
-        self.max_input_tokens = max_input_tokens
-        self.max_new_tokens = max_new_tokens
-        self.fits_answers = False
+        self.tokenizer, self.chat = tokenizer, ChatTemplate(tokenizer) if chat else None
+        self.max_input_tokens, self.max_new_tokens, self.fits_answers = max_input_tokens, max_new_tokens, False
         self.context, self.vocabulary, self.has_encoder = context, vocabulary, has_encoder
-        self.chat = ChatTemplate(tokenizer) if chat else None
         self.specials = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        # The ids around the prompt's text. A chat template writes its own.
-        self.opening, self.closing = ((), ()) if chat else self._added_ids()
         self.stop_token: int = self.chat.stop_token if self.chat else tokenizer.eos_token_id
+        # The ids around a prompt: any bos token, and an eos token for an encoder. A chat template writes its own.
+        marked, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (not chat, False))
+        start = marked.index(bare[0])
+        self.opening, self.closing = tuple(marked[:start]), tuple(marked[start + len(bare) :] if has_encoder else ())
 
     def encode_task(self, task: TextTask) -> EncodedTask:
         budget = self._longest(task, task.labels) + SLACK_TOKENS if task.labels else self.max_new_tokens
-        train, scored, heldout = (self._encode(task, rows, budget) for rows in (task.train, task.scored, task.heldout))
+        train, scored, heldout = (self._checked(task, rows, budget) for rows in (task.train, task.scored, task.heldout))
         if self.fits_answers and not task.labels and task.metric != "choice":
             # The evaluated answers must have no say in how probes are decoded.
             train, scored, heldout = (self._with_room(rows, train) for rows in (train, scored, heldout))
 
         def encode(input: str, answer: str) -> Example:
             name = f"generated-{derive_seed(task.name, input, answer):x}"
-            return self._encode(task, [TextExample(name, input, (answer,))], budget)[0]
-
-        def decode(ids: Sequence[int]) -> str:
-            return output_text(self.tokenizer, ids)
+            return self._checked(task, [TextExample(name, input, (answer,))], budget)[0]
 
         # Some tokenizers that know every byte give this role to a token that the chat template uses.
-        unknown = self.tokenizer.unk_token_id
+        unknown, decode = self.tokenizer.unk_token_id, partial(output_text, self.tokenizer)
         unknown = None if unknown in self.encode_prompt("a", 0).prompt else unknown
         return EncodedTask(task.name, task.labels, train, scored, heldout, task.instruction, encode, decode, unknown)
-
-    def _with_room(self, rows: Sequence[Example], train: Sequence[Example]) -> tuple[Example, ...]:
-        """One limit for all rows, or it would give each answer's length away."""
-        longest = max((len(row.answer) - 1 for row in (*rows, *train)), default=0)
-        if longest <= self.max_new_tokens:
-            return tuple(rows)
-        limit = longest + SLACK_TOKENS
-        return tuple(
-            replace(row, max_new_tokens=min(limit, self.context - len(row.prompt)) if self.context else limit)
-            for row in rows
-        )
-
-    def outruns_limit(self, task: TextTask, answers: Sequence[str]) -> bool:
-        return self._longest(task, answers) > self.max_new_tokens
-
-    def _longest(self, task: TextTask, answers: Sequence[str]) -> int:
-        rows = [replace(NO_ROW, references=(answer,)) for answer in answers]
-        return max(len(item.answer) - 1 for item in self.examples(task, rows, 0))
-
-    def cuts_any(self, task: TextTask, examples: Sequence[TextExample]) -> bool:
-        batches = (examples[at : at + ROWS_AT_ONCE] for at in range(0, len(examples), ROWS_AT_ONCE))
-        return any(item.tokens_cut for batch in batches for item in self.examples(task, batch, 0))
 
     def encode_prompt(self, text: str, max_new_tokens: int) -> Example:
         """Any text, to be continued. It gets no instruction and no answer mark."""
@@ -166,53 +134,70 @@ class Encoder:
         prompt = (*self.opening, *(token.id for token in tokens), *self.closing)
         if not prompt:
             raise UserError("The model cannot continue an empty text. Give model.generate at least one word.")
-        if self.context is not None and len(prompt) + max_new_tokens > self.context:
-            raise UserError(
-                f"A prompt of {len(prompt)} tokens and {max_new_tokens} new ones exceed the model's context of "
-                f"{self.context}. Give model.generate a shorter prompt, or a lower max_new_tokens."
-            )
-        self._check_ids(prompt, "A prompt")
+        way_out = "Give model.generate a shorter prompt, or a lower max_new_tokens"
+        self._check("A text to continue", prompt, (), max_new_tokens, way_out)
         return Example("prompt", prompt, 0, (self.stop_token,), max_new_tokens, ("",), "exact_match")
 
-    def _added_ids(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A bos token, if the model expects one. An eos token after the prompt is for an encoder only."""
-        marked, bare = (self.tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
-        start = marked.index(bare[0])
-        return tuple(marked[:start]), tuple(marked[start + len(bare) :] if self.has_encoder else ())
+    def examples(self, task: TextTask, rows: Sequence[TextExample], budget: int) -> Iterator[Example]:
+        """Without a check that the model can read them. `budget` is the limit on decoding."""
+        for batch in (rows[at : at + ROWS_AT_ONCE] for at in range(0, len(rows), ROWS_AT_ONCE)):
+            prompts = [prompt_of(task, row, self.chat) for row in batch]
+            split = self._split(prompts, [row.references[0] for row in batch])
+            for row, prompt, (tokens, answer) in zip(batch, prompts, split, strict=True):
+                cut = self._places_to_cut(prompt, tokens, task.cut)
+                shared = min([sum(start < prompt.shared >= end for _, start, end in tokens), *cut])
+                yield Example(
+                    id=row.id,
+                    prompt=(*self.opening, *(it.id for at, it in enumerate(tokens) if at not in cut), *self.closing),
+                    shared=len(self.opening) + shared,
+                    answer=(*answer, self.stop_token),
+                    max_new_tokens=budget,
+                    references=row.references,
+                    metric=task.metric,
+                    tokens_cut=len(cut),
+                    task=task.name,
+                    input=f"{row.instruction}\n{row.input}" if row.instruction else row.input,
+                    whole_prompt="\n".join(filter(None, (task.instruction, row.input))) if task.is_whole_prompt else "",
+                )
 
-    def _encode(self, task: TextTask, examples: Sequence[TextExample], budget: int) -> tuple[Example, ...]:
-        encoded: list[Example] = []
-        for at in range(0, len(examples), ROWS_AT_ONCE):
-            encoded += self.examples(task, examples[at : at + ROWS_AT_ONCE], budget)
-        for example, item in zip(examples, encoded, strict=True):
-            where = example.where or f"Example {example.id} of {task.name}"
-            self._check_fits(task, item, where)
-            self._check_ids(item.prompt + item.answer, where)
-        return tuple(encoded)
+    def outruns_limit(self, task: TextTask, answers: Sequence[str]) -> bool:
+        return self._longest(task, answers) > self.max_new_tokens
 
-    def examples(self, task: TextTask, examples: Sequence[TextExample], budget: int) -> list[Example]:
-        """Without a check that the model can read them."""
-        prompts = [prompt_of(task, example, self.chat) for example in examples]
-        split = self._split(prompts, [example.references[0] for example in examples])
-        encoded = []
-        for example, prompt, (tokens, answer) in zip(examples, prompts, split, strict=True):
-            cut = self._places_to_cut(prompt, tokens, task.cut)
-            shared = min([sum(start < prompt.shared >= end for _, start, end in tokens), *cut])
-            item = Example(
-                id=example.id,
-                prompt=(*self.opening, *(it.id for at, it in enumerate(tokens) if at not in cut), *self.closing),
-                shared=len(self.opening) + shared,
-                answer=(*answer, self.stop_token),
-                max_new_tokens=budget,
-                references=example.references,
-                metric=task.metric,
-                tokens_cut=len(cut),
-                task=task.name,
-                input=f"{example.instruction}\n{example.input}" if example.instruction else example.input,
-                whole_prompt="\n".join(filter(None, (task.instruction, example.input))) if task.is_whole_prompt else "",
-            )
-            encoded.append(item)
+    def cuts_any(self, task: TextTask, rows: Sequence[TextExample]) -> bool:
+        return any(item.tokens_cut for item in self.examples(task, rows, 0))
+
+    def _longest(self, task: TextTask, answers: Sequence[str]) -> int:
+        rows = [TextExample("", "", (answer,)) for answer in answers]
+        return max(len(item.answer) - 1 for item in self.examples(task, rows, 0))
+
+    def _with_room(self, rows: tuple[Example, ...], train: Sequence[Example]) -> tuple[Example, ...]:
+        """One limit for all rows, or it would give each answer's length away."""
+        longest = max((len(row.answer) - 1 for row in (*rows, *train)), default=0)
+        if longest <= self.max_new_tokens:
+            return rows
+        limit, context = longest + SLACK_TOKENS, self.context or sys.maxsize
+        return tuple(replace(row, max_new_tokens=min(limit, context - len(row.prompt))) for row in rows)
+
+    def _checked(self, task: TextTask, rows: Sequence[TextExample], budget: int) -> tuple[Example, ...]:
+        encoded = tuple(self.examples(task, rows, budget))
+        way_out = "Lower data.max_input_tokens or eval.max_new_tokens, or shorten the answer or the task's instruction"
+        for row, item in zip(rows, encoded, strict=True):
+            self._check(row.where or f"Example {row.id} of {task.name}", item.prompt, item.answer, budget, way_out)
         return encoded
+
+    def _check(self, where: str, prompt: Sequence[int], answer: Sequence[int], budget: int, way_out: str) -> None:
+        reply, highest = max(len(answer), budget), max((*prompt, *answer))
+        if self.context is not None and len(prompt) + reply > self.context:
+            raise UserError(
+                f"{where}: a prompt of {len(prompt)} tokens and an answer of {reply} exceed the model's context of "
+                f"{self.context}.\n{way_out}."
+            )
+        if self.vocabulary and highest >= self.vocabulary:
+            raise UserError(
+                f"{where} has the token {self.tokenizer.convert_ids_to_tokens(highest)!r}, whose id {highest} lies "
+                f"beyond the model's embedding of {self.vocabulary} rows.\n"
+                "Use the model's own tokenizer, or save the model again after resize_token_embeddings."
+            )
 
     def _places_to_cut(self, prompt: Prompt, tokens: Sequence[Token], where: str) -> set[int]:
         """A row's own texts share the limit. A token that reaches outside them belongs to the template, which stays."""
@@ -265,28 +250,3 @@ class Encoder:
     def _tokenize(self, text: str | list[str], reads_specials: bool) -> Any:
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         return self.tokenizer(text, split_special_tokens=not reads_specials, **options)
-
-    def _check_ids(self, ids: Sequence[int], where: str) -> None:
-        if self.vocabulary and max(ids) >= self.vocabulary:
-            raise UserError(
-                f"{where} has the token {self.tokenizer.convert_ids_to_tokens(max(ids))!r}, whose id {max(ids)} lies "
-                f"beyond the model's embedding of {self.vocabulary} rows.\n"
-                "Use the model's own tokenizer, or save the model again after resize_token_embeddings."
-            )
-
-    def _check_fits(self, task: TextTask, item: Example, where: str) -> None:
-        reply = max(len(item.answer), item.max_new_tokens)
-        if self.context is None or len(item.prompt) + reply <= self.context:
-            return
-        never_cut = len(self.examples(task, [NO_ROW], 0)[0].prompt)
-        way_out = "Shorten the answer" if reply == len(item.answer) else "Lower eval.max_new_tokens"
-        if never_cut + reply < self.context:
-            way_out += ", or lower data.max_input_tokens"
-        elif never_cut > reply:
-            way_out = (
-                f"Shorten the task's instruction, which is never cut: with the template, it has {never_cut} tokens"
-            )
-        raise UserError(
-            f"{where}: a prompt of {len(item.prompt)} tokens and an answer of {reply} exceed the model's "
-            f"context of {self.context}. {way_out}."
-        )

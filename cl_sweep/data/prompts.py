@@ -1,13 +1,28 @@
-"""A row's prompt as one text, in its task's template and any chat template."""
+"""A row's prompt as one text, in its task's template and any chat template. It serves training and evaluation alike."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cl_sweep.data.chat import ChatTemplate
 from cl_sweep.data.tasks import TextExample, TextTask
-from cl_sweep.data.templates import frame_of
 from cl_sweep.errors import UserError
 
+ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+# Spaces at a template's end belong to the answer, as a tokenizer joins them to its first word.
+TEMPLATES = {
+    "plain": "{instruction}\n{input}\nAnswer: ",
+    "bare": "{instruction}\n{input}",
+    "alpaca": ALPACA.format(", paired with an input that provides further context")
+    + "\n\n### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
+    "olora": "Dataset:{task}\n{instruction}\n{input}\nAnswer: ",
+}
+WITHOUT_INPUT = {"alpaca": ALPACA.format("") + "\n\n### Instruction:\n{instruction}{input}\n\n### Response:\n"}
+# The kind and the name under which O-LoRA's prompts show each task of the long sequence.
+OLORA_TASKS = "TC:dbpedia TC:agnews TC:yahoo SC:amazon SC:yelp SC:IMDB SC:SST-2 NLI:MNLI NLI:CB NLI:RTE"
+OLORA_TASKS += " QQP:QQP BoolQA:BoolQA MultiRC:MultiRC WiC:WiC COPA:COPA"
+OLORA_NAMES = {name.lower(): (kind, name) for kind, name in (task.split(":") for task in OLORA_TASKS.split())}
+FIELD = re.compile(r"\{(instruction|task)\}(\n?)")
 OWN_INSTRUCTION = "\ufdd0"  # marks its place in a template; Unicode keeps this code point out of texts
 
 Span = tuple[int, int]
@@ -55,12 +70,22 @@ def in_chat(chat: ChatTemplate, turns: Sequence[tuple[str, Prompt]]) -> Prompt:
 
 
 def _filled(template: str, task: TextTask, example: TextExample) -> Prompt:
-    frame = frame_of(template, task, OWN_INSTRUCTION if example.instruction else "", bool(example.input))
-    head, mark = (part.split(OWN_INSTRUCTION) for part in (frame.head, frame.mark))
+    """`template` is a name, or a text of the user's with {input} in it."""
+    text = (TEMPLATES if example.input else TEMPLATES | WITHOUT_INPUT).get(template, template)
+    name, instruction = task.name, "\n".join(filter(None, (task.instruction, example.instruction and OWN_INSTRUCTION)))
+    question, has_options, options = instruction.partition(" Option: ")
+    if template == "olora" and has_options and name in OLORA_NAMES:
+        kind, name = OLORA_NAMES[name]
+        text = f"Task:{kind}\n{text}"
+        instruction = "" if kind == "COPA" else f"{question}\nOption: {options.removesuffix('.')} "
+    values = {"instruction": instruction, "task": name}
+    # An empty field takes its line break with it.
+    head, tail = (FIELD.sub(lambda m: values[m[1]] and values[m[1]] + m[2], part) for part in text.split("{input}"))
+    before, after = head.split(OWN_INSTRUCTION), tail.rstrip(" ").split(OWN_INSTRUCTION)
     # The template's text and the row's own take turns.
-    own_texts = [*[example.instruction] * (len(head) - 1), example.input, *[example.instruction] * (len(mark) - 1)]
-    text, spans = head[0], []
-    for own, between in zip(own_texts, [*head[1:], *mark], strict=True):
+    own_texts = [*[example.instruction] * (len(before) - 1), example.input, *[example.instruction] * (len(after) - 1)]
+    text, spans = before[0], []
+    for own, between in zip(own_texts, [*before[1:], *after], strict=True):
         spans.append((len(text), len(text) + len(own)))
         text += own + between
-    return Prompt(text, frame.space, spans, spans[len(head) - 1][0])
+    return Prompt(text, tail[len(tail.rstrip(" ")) :], spans, spans[len(before) - 1][0])

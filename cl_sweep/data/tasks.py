@@ -1,19 +1,17 @@
 """A task as text, and the choice of the rows that a run uses."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from cl_sweep.config.run import RunSettings
 from cl_sweep.errors import UserError
-from cl_sweep.metrics import Metric
-from cl_sweep.metrics.matching import folded
+from cl_sweep.metrics.scorers import folded
 from cl_sweep.seeds import shuffled
 
 Turn = tuple[str, str]  # who speaks, and what
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TextExample:
     id: str
     input: str
@@ -21,13 +19,19 @@ class TextExample:
     instruction: str = ""  # its own, after the task's
     where: str = ""  # its file and row, for messages
     turns: tuple[Turn, ...] = ()  # of a conversation; a chat template gets these for the two texts above
+    choices: tuple[str, ...] = ()  # those that the input lists by letter
+
+    @property
+    def input_key(self) -> str:
+        """The same for copies of an input, also if they differ in case or spacing."""
+        return " ".join(folded(f"{self.instruction} {self.input}").split())
 
 
 @dataclass(frozen=True)
 class TextTask:
     name: str
     instruction: str
-    metric: Metric
+    metric: str
     labels: tuple[str, ...]  # from the whole train file; empty for free text
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # these are published with a result, so they quote no row and no label
@@ -40,6 +44,24 @@ class TextTask:
     template: str = "plain"
     cut: str = "middle"  # where a long input loses tokens
     is_whole_prompt: bool = False  # the files hold instruction and input as one text, and a metric gets it so
+
+
+@dataclass
+class Remarks:
+    """What a run says, once, about how it read a task. `key` is the task's setting that changes the matter."""
+
+    task: str
+    notes: dict[str, None] = field(default_factory=dict)
+    warnings: dict[str, None] = field(default_factory=dict)
+
+    def note(self, text: str, key: str = "") -> None:
+        self.notes[f"{self.task} {text}" + (key and f"; {self.key(key)}= changes that")] = None
+
+    def warn(self, text: str, key: str = "") -> None:
+        self.warnings[f"{self.task} {text}." + (key and f" Settle it with {self.key(key)}.")] = None
+
+    def key(self, name: str) -> str:
+        return f"stream.tasks.{self.task}.{name}"
 
 
 @dataclass(frozen=True)
@@ -57,15 +79,6 @@ class Selection:
         return Selection(settings.train.limit, settings.data.holdout, settings.eval.limit, scores_holdout)
 
 
-def label_set(train: Sequence[TextExample]) -> tuple[str, ...]:
-    return tuple(sorted({example.references[0] for example in train}))
-
-
-def input_key(instruction: str, text: str) -> str:
-    """The same for copies of an input, also if they differ in case or spacing."""
-    return " ".join(folded(f"{instruction} {text}").split())
-
-
 def train_order(name: str, rows: int) -> list[int]:
     """The limit takes rows from the start. The holdout takes them from the end, so first those beyond the limit."""
     return shuffled(range(rows), "train rows", name)
@@ -73,54 +86,24 @@ def train_order(name: str, rows: int) -> list[int]:
 
 def select_rows(
     task: TextTask,
-    train: Iterable[TextExample],
-    train_rows: int,
-    scored: Iterable[TextExample],
-    scored_rows: int,
+    train: Sequence[TextExample],
+    scored: Sequence[TextExample],
     selection: Selection,
     holdout: Collection[int] | None = None,
 ) -> TextTask:
     """The choice depends on the task's name alone, so all seeds, orders and methods see the same rows."""
-    available = train_rows - selection.holdout
-    if available < 1 and selection.train_limit != 0:
-        raise UserError(
-            f"data.holdout={selection.holdout} leaves {task.name} nothing to train on: it has {train_rows} rows. "
-            "Lower it."
-        )
-    scored_choice = set(shuffled(range(scored_rows), "scored rows", task.name)[: selection.eval_limit])
-    chosen = tuple(example for row, example in enumerate(scored) if row in scored_choice)
-
-    order = train_order(task.name, train_rows)
-    if holdout is not None:
-        order.sort(key=holdout.__contains__)
-        available = train_rows - len(holdout)
-    train_choice, heldout_choice = order[:available][: selection.train_limit], order[available:]
-    wanted, kept = {*train_choice, *heldout_choice}, {}
-    unseen = Counter(input_key(example.instruction, example.input) for example in chosen)
-    for row, example in enumerate(train):
-        unseen.pop(input_key(example.instruction, example.input), None)
-        if row in wanted:
-            kept[row] = example
-    task = replace(
-        task,
-        train=tuple(kept[row] for row in train_choice),
-        heldout=tuple(kept[row] for row in heldout_choice),
-        scored=chosen,
-        train_rows=train_rows,
-        scored_rows=scored_rows,
-        scored_in_train=len(chosen) - unseen.total(),
-    )
-    return _scoring_holdout(task, selection.eval_limit) if selection.scores_holdout else task
-
-
-def _scoring_holdout(task: TextTask, limit: int | None) -> TextTask:
-    """No row is both scored and a probe, or a method that reads its probes would see what it is judged on."""
-    scored = task.heldout[:limit]
-    trained = {input_key(example.instruction, example.input) for example in task.train}
-    return replace(
-        task,
-        scored=scored,
-        heldout=task.heldout[len(scored) :],
-        scored_rows=len(task.heldout),
-        scored_in_train=sum(input_key(example.instruction, example.input) in trained for example in scored),
-    )
+    if selection.holdout >= len(train) and selection.train_limit != 0:
+        raise UserError(f"data.holdout={selection.holdout} takes all {len(train)} rows of {task.name}. Lower it.")
+    order, limit = train_order(task.name, len(train)), selection.eval_limit
+    holdout = set(order[len(order) - selection.holdout :]) if holdout is None else holdout
+    trained = tuple(train[at] for at in order if at not in holdout)[: selection.train_limit]
+    aside = tuple(train[at] for at in order if at in holdout)
+    if selection.scores_holdout:
+        # No row is both scored and a probe, or a method that reads its probes would see what it is judged on.
+        scored, chosen, aside = aside, aside[:limit], aside[len(aside[:limit]) :]
+    else:
+        chosen = tuple(scored[at] for at in sorted(shuffled(range(len(scored)), "scored rows", task.name)[:limit]))
+    train_keys = (row.input_key for row in (trained if selection.scores_holdout else train))
+    seen = {row.input_key for row in chosen}.intersection(train_keys)
+    task = replace(task, train_rows=len(train), scored_rows=len(scored), train=trained, heldout=aside, scored=chosen)
+    return replace(task, scored_in_train=sum(row.input_key in seen for row in chosen))

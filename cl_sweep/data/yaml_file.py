@@ -5,7 +5,6 @@ from typing import Any
 
 import yaml
 
-from cl_sweep.data.delimited import open_text
 from cl_sweep.errors import UserError
 
 NULLS = ("null", "~")  # which stay text, as every value does
@@ -13,10 +12,9 @@ NULLS = ("null", "~")  # which stay text, as every value does
 
 def read_yaml(path: Path) -> Any:
     try:
-        with open_text(path, "utf-8-sig", setting=None) as file:
-            return yaml.load(file, Loader=_TextLoader)
+        return yaml.load(path.read_bytes(), Loader=_TextLoader)
     except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
+        raise UserError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}.") from error
 
 
 class _TextLoader(yaml.BaseLoader):

@@ -7,37 +7,11 @@ from functools import cache
 from numbers import Real
 
 from cl_sweep.errors import UserError, did_you_mean, first_line
-from cl_sweep.metrics.matching import (
-    choice,
-    exact_match,
-    exact_match_no_punctuation,
-    final_number,
-    folded,
-    identical,
-    without_punctuation,
-)
-from cl_sweep.metrics.overlap import edit_similarity, rouge_l, rouge_l_trace, rouge_l_unicode, token_f1
-from cl_sweep.metrics.sari import sari
+from cl_sweep.metrics.scorers import SCORERS, folded, without_punctuation
 
 Metric = str
 Scorer = Callable[..., float]
 
-SCORERS: dict[Metric, Scorer] = {
-    scorer.__name__: scorer
-    for scorer in (
-        exact_match,
-        exact_match_no_punctuation,
-        identical,
-        choice,
-        final_number,
-        rouge_l,
-        rouge_l_unicode,
-        rouge_l_trace,
-        token_f1,
-        edit_similarity,
-        sari,
-    )
-}
 MAX_LABELS = 200
 # Raise one when a fix changes its scores.
 VERSIONS = {"final_number": 2}

@@ -1,4 +1,4 @@
-# Your own tasks; see docs/own-tasks.md. A null key takes its value from the stream's YAML file, or from the data.
+# Your own tasks; see docs/data.md. A null key takes its value from the stream's YAML file, or from the data.
 source: files
 path: null  # a folder of tasks, or a YAML file
 name: null
@@ -10,6 +10,7 @@ input: null
 template: null
 output: null
 encoding: null
+separator: null
 quotes: null
 choice_answer: null
 tasks: {}

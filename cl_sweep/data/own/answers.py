@@ -1,154 +1,198 @@
-"""From a task's answers to its metric, its labels, and the one spelling that each answer is read in."""
+"""From a task's answers to its metric, its labels, and the one spelling in which each answer is read."""
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from string import ascii_uppercase as LETTERS
 
 from cl_sweep.console import counted
-from cl_sweep.data.own.remarks import Remarks
-from cl_sweep.data.own.shapes import Row
-from cl_sweep.data.own.survey import DISTINCT_ANSWERS_KEPT, TRAITS, Survey, plain_number
-from cl_sweep.data.own.values import LETTERS
+from cl_sweep.data.own.examples import SAVED_ANSWERS
+from cl_sweep.data.own.records import RecordReader
+from cl_sweep.data.tasks import Remarks, TextExample
 from cl_sweep.errors import UserError
-from cl_sweep.metrics import Metric
-from cl_sweep.metrics.matching import folded, without_punctuation
-from cl_sweep.metrics.registry import EXACT_MATCHES, MAX_LABELS
+from cl_sweep.metrics.registry import EXACT_MATCHES, MAX_LABELS, Metric, normalized
+from cl_sweep.metrics.scorers import folded, option_letter, without_punctuation
 
-MAX_GUESSED_LABELS = 50
-MAX_LABEL_WORDS = 5
+MAX_GUESSED_LABELS, MAX_LABEL_WORDS = 50, 5
+SAMPLED_ROWS, SAMPLED_ANSWERS = 10_000, 2000
 NEARLY_ALL, MANY = 0.9, 0.3
 # What each exact match makes of a text before it compares. `identical` takes it as typed.
-FOLDS: dict[Metric, Callable[[str], str]] = {"exact_match": folded, "exact_match_no_punctuation": without_punctuation}
+FOLDS = {"exact_match": folded, "exact_match_no_punctuation": without_punctuation}
+
+# The forms of an answer. A padded number is 3.0, 2.50 or NumPy's 1.000e+00, but not 007.
+PADDED_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)\.\d*0|\d(?:\.\d+)?[eE][-+]\d\d)", re.ASCII)
+NUMBER = r"\A-?\d+(?:\.\d+)?(?:[eE][-+]\d\d)?\Z"
+AMOUNT, ANSWER_IS = r"[-\u2212]?\$?\d[\d,]*(?:[./]\d+)?", r"(?i:answer(?: is|:| is:))\s*"
+FINAL_NUMBER = rf"####\s*{AMOUNT}|\\boxed\{{|{ANSWER_IS}[$*]*{AMOUNT}[^\w\\]*\Z"
+OPTION = r"\A\(?(?:[A-J](?:[).:,]+\s|[ \t]*\n|[).]?\Z)|[B-HJ] |[a-j][).:]\s)"
+RESULT = rf"####|\\boxed|\w.*{ANSWER_IS}[^\n]{{1,60}}\Z|\s{AMOUNT}\.?\Z|{ANSWER_IS}\(?[A-J](?:[).:,\n]|\Z)"
+SYMBOLS = r"[=+*^<>\\{}\[\]|]|(?<!\w)[-\u2212]\d|\w\(|\w_\w"
+
+Splits = dict[str, list[TextExample]]  # the first settles the metric and the labels
 
 
-def first_choice_index(surveys: Sequence[Survey], asked: str | None, remarks: Remarks) -> int | None:
-    """The index that the answers give the first of a question's choices, or None if they are no indices."""
-    counts, key = sum((survey.counts for survey in surveys), Counter[str]()), remarks.key("choice_answer")
-    fits = [way for way in ("from_0", "from_1", "text") if counts[way] == counts["choices"]]
-    if not counts["choices"] or asked == "text" or (not asked and fits == ["text"]):
-        return None
-    if not (asked or fits) and 2 * counts["index"] <= counts["choices"]:
-        if counts["no choice"]:
-            remarks.warn(f"names no choice by letter, index or text in {counted(counts['no choice'], 'answer')}")
-        return None
+def letter_the_choices(splits: Splits, asked: str | None, remarks: Remarks) -> None:
+    """An answer that is a choice's index becomes its letter."""
+    questions, key = [row for rows in splits.values() for row in rows if row.choices], remarks.key("choice_answer")
+    counts = Counter(way for row in questions for way in _ways_to_name_a_choice(row))
+    fits = [way for way in ("from_0", "from_1", "text") if counts[way] == len(questions)]
+    if not questions or asked == "text" or (not asked and fits == ["text"]):
+        return
+    if not asked and 2 * counts["index"] <= len(questions):
+        if counts["none"]:
+            remarks.warn(f"names no choice by letter, index or text in {counted(counts['none'], 'answer')}")
+        return
     if not asked and "text" in fits:
-        raise UserError(
-            f"Each answer of {remarks.task} could be a choice's index or its text.\nSay which: {key}={fits[0]} or text."
-        )
-    # If neither fits every row, the likelier one will name a row at fault.
-    way = asked or max(("from_0", "from_1"), key=counts.__getitem__)
+        raise UserError(f"Each answer of {remarks.task} could be an index or a choice. Set {key} to {fits[0]} or text.")
     if not asked and len(fits) > 1:
-        remarks.warn(f"has answers that could count its choices from 0, as they are read, or from 1. Set {key}=")
-    remarks.note(
-        f"reads an answer as the index of a choice, from {way[-1]}, and gives it its letter; {key}= changes that"
-    )
-    return int(way[-1])
+        remarks.warn("has answers that could count its choices from 0, as they are read, or from 1", "choice_answer")
+    first = int((asked or max(("from_0", "from_1"), key=counts.__getitem__))[-1])
+    remarks.note(f"reads an answer as the index of a choice, from {first}, and gives it its letter", "choice_answer")
+
+    def letter(row: TextExample, answer: str) -> str:
+        letters = {str(first + at): LETTERS[at] for at in range(len(row.choices))}
+        if letters and _plain(answer) not in letters:
+            raise UserError(f"{row.where}: {answer[:40]!r} is no index of a choice. Correct the row, or set {key}.")
+        return letters.get(_plain(answer), answer)
+
+    for rows in splits.values():
+        rows[:] = [replace(row, references=tuple(letter(row, it) for it in row.references)) for row in rows]
 
 
-def with_letters(row: Row, first_index: int, key: str) -> Row:
-    letters = {str(first_index + at): LETTERS[at] for at in range(len(row.choices))}
-    for answer in row.references if letters else ():
-        if plain_number(answer) not in letters:
-            raise UserError(
-                f"{row.where}: {answer[:40]!r} is no index of the {len(letters)} choices, from {first_index}.\n"
-                f"Correct the row, or set {key} to from_0, from_1 or text."
-            )
-    return row._replace(references=tuple(letters.get(plain_number(answer), answer) for answer in row.references))
+def settle_metric(
+    splits: Splits, reader: RecordReader, normalize: str | None, is_label_column: bool
+) -> tuple[Metric, tuple[str, ...]]:
+    """The metric and the labels. Answers that the metric cannot tell apart get one spelling."""
+    main, asked, remarks = next(iter(splits.values())), reader.task.metric, reader.remarks
+    fold = FOLDS.get(as_normalized("exact_match" if asked in (None, "choice") else str(asked), normalize, splits))
+    plain = _plain if fold else str
+
+    def key(answer: str) -> str:
+        return fold(_plain(answer)) if fold else answer
+
+    spellings, answers = _spellings(main, key), {row.references[0] for row in main}
+    listed = {key(label): plain(label) for label in reader.listed_labels()}
+    if listed and (unlisted := sorted(answer for answer in answers if key(answer) not in listed)):
+        raise UserError(f"{reader.task.labels_file} lacks the label {unlisted[0]!r} of the train file. Add it.")
+    are_letters = any(row.choices for row in main) and answers <= set(LETTERS)
+    are_few = len(spellings) <= min(MAX_GUESSED_LABELS, len(main) / 2)
+    are_few = are_few and all(len(answer.split()) <= MAX_LABEL_WORDS for answer in answers)
+    has_labels = bool(listed) or are_letters or are_few or (is_label_column and len(spellings) <= MAX_LABELS)
+
+    metric, reason = (asked, "was set") if asked else _choose_metric(splits, has_labels or is_label_column, remarks)
+    remarks.note(f"is scored by {metric}, which {reason}", "metric")
+    if _share(main, SAVED_ANSWERS) >= MANY:
+        remarks.warn("has answers that look like lists saved as text. For alternatives, call the column answers")
+    is_one_letter = metric == "choice" and all(re.fullmatch("[A-Za-z]", answer) for answer in answers)
+    if not (metric in EXACT_MATCHES.values() or is_one_letter):
+        return "rouge_l_unicode" if metric == "rouge_l" else metric, ()
+    labels = listed or ({it: plain(typed[0]) for it, typed in spellings.items()} if has_labels else {})
+    if labels:
+        _check_labels(splits, labels, key, remarks)
+    if fold:
+        _respell(splits, labels, key, remarks)
+    return metric, tuple(labels.values() if listed else sorted(labels.values()))
 
 
-class Labels:
-    """Answers that a metric cannot tell apart are one label, which is spelt as it is most often."""
+def as_normalized(metric: Metric, normalize: str | None, splits: Splits) -> Metric:
+    samples = (list(dict.fromkeys(row.references[0] for row in rows))[:SAMPLED_ANSWERS] for rows in splits.values())
+    return normalized(metric, normalize, (_plain(answer) for sample in samples for answer in sample))
 
-    def __init__(self, main: Survey, listed: Sequence[str], metric: Metric) -> None:
-        self.main, self.fold = main, FOLDS.get(metric)
-        self.spellings = self._spellings(main)
-        self.by_key = {key: self._usual(counts) for key, counts in self.spellings.items()}
-        self.listed = {self.key(label): self.plain(label) for label in listed}
-        self.by_key |= self.listed
 
-    def plain(self, answer: str) -> str:
-        return plain_number(answer) if self.fold else answer
+def _choose_metric(splits: Splits, has_labels: bool, remarks: Remarks) -> tuple[Metric, str]:
+    main = next(iter(splits.values()))
+    is_padded = any(PADDED_NUMBER.fullmatch(it) for rows in splits.values() for row in rows for it in row.references)
+    # Only for ASCII, since a whole Chinese sentence has no spaces either.
+    single_words = sum(row.references[0].isascii() and len(row.references[0].split()) == 1 for row in main)
+    choices = sum("text" in _ways_to_name_a_choice(row) for row in main if row.choices)
+    if has_labels:
+        return "exact_match", "suits labels"
+    if is_padded and _share(main, NUMBER) >= NEARLY_ALL and not _share(main, r"\A0\d+\Z"):
+        return "final_number", "matches 3 with 3.0"
+    if max(single_words, choices) >= NEARLY_ALL * len(main):
+        return "exact_match", "suits single words and the texts of choices"
+    if _share(main, FINAL_NUMBER) >= NEARLY_ALL:
+        return "final_number", "suits answers that end in a marked number"
+    if _share(main, rf"{OPTION}|\A\(?[A-J]\s") >= NEARLY_ALL and _share(main, OPTION) >= MANY:  # "A" may be a word
+        return "choice", "suits answers that begin with an option's letter"
+    if _share(main, r"\A[\W\d_]+\Z") >= NEARLY_ALL:
+        return "exact_match", "suits numbers and symbols"
+    sample = main[:SAMPLED_ROWS]
+    echoes = sum(it.references[0] != it.input and _words(it.references[0]) == _words(it.input) for it in sample)
+    if _share(main, SYMBOLS) >= MANY or echoes >= MANY * len(sample):
+        remarks.warn("is scored by ROUGE-L, which is blind to the signs, symbols and case of its answers", "metric")
+    elif _share(main, RESULT) >= MANY:
+        remarks.warn("is scored by ROUGE-L, but its answers seem to hold a result, which counts as one word", "metric")
+    return "rouge_l", "suits free text"
 
-    def key(self, answer: str) -> str:
-        return self.fold(plain_number(answer)) if self.fold else answer
 
-    def exist(self, is_label_column: bool) -> bool:
-        """Or else the answers are free text."""
-        count, answers = len(self.spellings), self.main.answers
-        is_short = all(len(answer.split()) <= MAX_LABEL_WORDS for answer in answers)
-        are_letters = self.main.counts["choices"] > 0 and answers.keys() <= set(LETTERS)
-        are_few = count <= min(MAX_GUESSED_LABELS, self.main.rows / 2) and is_short
-        is_whole = len(answers) < DISTINCT_ANSWERS_KEPT
-        return bool(self.listed) or are_letters or (is_whole and (are_few or (is_label_column and count <= MAX_LABELS)))
+def _check_labels(splits: Splits, labels: dict[str, str], key: Callable[[str], str], remarks: Remarks) -> None:
+    main = next(iter(splits.values()))
+    counts = Counter(key(row.references[0]) for row in main)
+    # A header that was read as a row, a total or a typing error; or NaN and its like among numbers.
+    odd = {labels[it] for it, count in counts.items() if count == 1 and len(main) >= 5 * len(labels)}
+    odd |= {labels[it] for it in counts if not re.match(NUMBER, labels[it])} if _share(main, NUMBER) > 0.5 else set()
+    if odd:
+        remarks.note(f"has these odd labels: {', '.join(sorted(odd)[:20])}")
+        remarks.warn(f"has {counted(len(odd), 'label')} that may be a slip: in one row only, or text among numbers")
+    for split, rows in splits.items():
+        answers = {row.references[0] for row in rows}
+        unknown = sorted(answer for answer in answers if key(answer) not in labels)
+        if len(unknown) == len(answers) and not any(row.choices for row in rows):
+            raise UserError(f"{rows[0].where}: this file shares no label with train. Spell them alike, or remove it.")
+        if unknown:
+            remarks.note(f"is scored on labels that train lacks: {', '.join(unknown[:20])}")
+            remarks.warn(f"has {counted(len(unknown), 'label')} in {split} that train lacks")
 
-    def names(self) -> tuple[str, ...]:
-        return tuple(self.listed.values() or sorted(self.by_key.values()))
 
-    def strays(self) -> list[str]:
-        """Among labels that are numbers, those that are not: NaN or #N/A, say."""
-        others = [answer for answer in self.main.answers if not TRAITS["number"].match(answer)]
-        are_numbers = len(self.main.answers) - len(others) > 1 and self.main.share("number") > 0.5
-        return others if are_numbers and not self.listed else []
-
-    def respellings(self, survey: Survey) -> dict[str, str]:
-        """An evaluated file that spells a label in one other case throughout needs none."""
-        return {
-            answer: label
-            for key, counts in self._spellings(survey).items()
-            for answer in counts
-            if (label := self.by_key.get(key) or self._usual(counts)) != answer
-            and (survey is self.main or len(counts) > 1 or self.plain(answer) != answer)
+def _respell(splits: Splits, labels: dict[str, str], key: Callable[[str], str], remarks: Remarks) -> None:
+    """An evaluated file that spells a label in one other case throughout is left as it is."""
+    for number, rows in enumerate(splits.values()):
+        usual = {
+            answer: labels.get(it, typed[0])
+            for it, typed in (_spellings(rows, key) if labels else {}).items()
+            for answer in typed
+            if number == 0 or len(typed) > 1 or _plain(answer) != answer
         }
-
-    def _spellings(self, survey: Survey) -> dict[str, Counter[str]]:
-        spellings: dict[str, Counter[str]] = defaultdict(Counter)
-        for answer, count in survey.answers.items():
-            spellings[self.key(answer)][answer] = count
-        return spellings
-
-    def _usual(self, counts: Counter[str]) -> str:
-        """Of equally common spellings, a composed one in lower case."""
-        return self.plain(max(counts, key=lambda text: (counts[text], unicodedata.is_normalized("NFC", text), text)))
+        for at, row in enumerate(rows):
+            if (references := tuple(_plain(usual.get(it, it)) for it in row.references)) != row.references:
+                rows[at] = replace(row, references=references)
+                remarks.note("spells equal answers in one way, as 3 for 3.0; metric=identical keeps them as typed")
 
 
-def choose_metric(surveys: Sequence[Survey], has_labels: bool, is_label_column: bool) -> tuple[Metric, str]:
-    """With the reason for it. The first survey is of the split that settles it."""
-    main = surveys[0]
-    if has_labels or is_label_column:
-        return "exact_match", "its answers are labels"
-    is_padded = any(survey.counts["padded number"] for survey in surveys)
-    if is_padded and main.share("number") >= NEARLY_ALL and not main.traits["leading zero"]:
-        return "final_number", "its answers are numbers, and 3 has to match 3.0"
-    if main.counts["one word"] >= NEARLY_ALL * main.rows:
-        return "exact_match", "its answers are single words"
-    if main.counts["text"] >= NEARLY_ALL * main.rows:
-        return "exact_match", "its answers are among its choices"
-    if main.share("final number") >= NEARLY_ALL:
-        return "final_number", "its answers end in a marked number"
-    if main.share("option or article") >= NEARLY_ALL and main.share("option") >= MANY:
-        return "choice", "its answers begin with an option's letter"
-    if main.share("no words") >= NEARLY_ALL:
-        return "exact_match", "its answers are numbers and symbols"
-    return "rouge_l", "its answers are free text"
+def _spellings(rows: Sequence[TextExample], key: Callable[[str], str]) -> dict[str, list[str]]:
+    """Each answer's spellings, the most common first. Of equally common ones, that is a composed one in lower case."""
+    counts, spellings = Counter(row.references[0] for row in rows), defaultdict(list)
+    for answer in sorted(counts, key=lambda it: (counts[it], unicodedata.is_normalized("NFC", it), it), reverse=True):
+        spellings[key(answer)].append(answer)
+    return spellings
 
 
-def warn_of_rouge(main: Survey, remarks: Remarks) -> None:
-    """Where ROUGE-L, which counts shared words, would give a wrong answer most of its points."""
-    key = remarks.key("metric")
-    if main.share("symbols") >= MANY or main.share("the input's words") >= MANY:
-        remarks.warn(
-            "is scored by ROUGE-L, which is blind to the signs, symbols and case that its answers seem to depend on. "
-            f"Set {key} to edit_similarity, identical or, to keep it, rouge_l"
-        )
-    elif max(map(main.share, ("conclusion", "final number", "marked option"))) >= MANY:
-        remarks.warn(
-            "is scored by ROUGE-L, but its answers seem to hold a result, which counts no more than any other word. "
-            f"Set {key} to final_number, your own metric or, to keep it, rouge_l"
-        )
+def _ways_to_name_a_choice(row: TextExample) -> list[str]:
+    answer, choices = _plain(row.references[0]), row.choices
+    ways = ["text"] if folded(answer) in (folded(_plain(choice)) for choice in choices) else []
+    if re.fullmatch(r"-?[0-9]{1,3}", answer):
+        ways += ["index", *(f"from_{first}" for first in (0, 1) if 0 <= int(answer) - first < len(choices))]
+    return ways or ["letter" if option_letter(answer) in tuple(LETTERS[: len(choices)]) else "none"]
 
 
-def is_exact(metric: Metric, answers: Counter[str]) -> bool:
-    """Whether an answer is right or wrong as a whole, so that the task can have labels."""
-    are_letters = all(re.fullmatch("[A-Za-z]", answer) for answer in answers)
-    return metric in EXACT_MATCHES.values() or (metric == "choice" and are_letters)
+def _share(rows: Sequence[TextExample], pattern: str) -> float:
+    """Of the first rows, those whose answer has this form. Of a long answer, only its ends are read."""
+    answers = [row.references[0] for row in rows[:SAMPLED_ROWS]]
+    ends = (answer if len(answer) < 400 else f"{answer[:200]}\n{answer[-200:]}" for answer in answers)
+    return sum(bool(re.search(pattern, text)) for text in ends) / len(answers)
+
+
+def _plain(text: str) -> str:
+    """Without the zeros that a spreadsheet or pandas puts after a number's point."""
+    if not PADDED_NUMBER.fullmatch(text):
+        return text
+    whole, _, decimals = f"{Decimal(text):f}".partition(".")
+    return f"{whole}.{decimals.rstrip('0')}".removesuffix(".")
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.casefold())

@@ -1,220 +1,205 @@
-"""The records of a task's files or dataset, one at a time, so that a large file is never held whole."""
+"""A task's files or dataset as records: where each row is, and its values by column."""
 
+import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from dataclasses import asdict
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from cl_sweep.config.stream import OwnTaskSettings
-from cl_sweep.console import counted
-from cl_sweep.data.delimited import Layout, Table, column_index, column_key, open_text
-from cl_sweep.data.own.dataset import dataset_rows, load_dataset, match_splits
-from cl_sweep.data.own.discovery import FORMAT_NAMES
-from cl_sweep.data.own.known_shapes import (
-    ANSWER_COLUMNS,
-    CHAT_COLUMNS,
-    choose_shape,
-    fitting_shapes,
-    named_columns,
-    wanted_columns,
-)
-from cl_sweep.data.own.remarks import Remarks
-from cl_sweep.data.own.values import is_chat
+from cl_sweep.data.own.layout import DATASET_FILE
+from cl_sweep.data.own.shapes import ANSWER_COLUMNS, NAME_THEM, choose_shape, column_key, fitting_shapes, named_columns
+from cl_sweep.data.tasks import Remarks
 from cl_sweep.errors import UserError, first_line
 
-Records = Iterator[tuple[str, dict[str, Any]]]  # where each record is, and its values by column
-
-# Of a JSON file that wraps its examples: Natural Instructions', BIG-bench's, and what people write.
+SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|"}
+HEADER_WITHIN_ROWS = 50
+# Of a JSON object around the rows: Natural Instructions', BIG-bench's, and what people write.
 INSTRUCTION_KEYS = ("definition", "task_prefix", "instruction", "instructions", "system", "system_prompt", "prompt")
-BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files that were joined end to end have several byte order marks
+JSON_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined end to end have several byte order marks
 
-
-class _RepeatedKey(Exception):
-    pass
+Rows = Iterable[tuple[int, Any]]  # each with its number in the file
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(mapping := dict(pairs)) < len(pairs):
+    if len(record := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
-        raise _RepeatedKey(max(keys, key=keys.count))
-    return mapping
+        raise ValueError(f"an object has the key '{max(keys, key=keys.count)}' twice")
+    return record
 
 
-# Numbers stay as they were typed.
-JSON = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
+JSON = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)  # numbers stay as typed
 
 
-class TaskSource:
+class RecordReader:
     def __init__(self, task: OwnTaskSettings, remarks: Remarks) -> None:
         self.task, self.remarks = task, remarks
-        # For this task alone: named for the whole stream, an encoding would garble the files that are UTF-8.
-        self.encoding_setting = f"{remarks.key('encoding')}="
-        # Known once the files have been read.
-        self.instruction = ""
-        self.is_published = task.dataset is not None  # so its user cannot fix a row
-        self.has_no_header = False
+        self._name_the_separator = f"Set {remarks.key('separator')} to comma, semicolon, tab or bar, if need be."
+        self.instruction = ""  # the files' own, once they have been read
+        self.is_published = task.dataset is not None  # so its user cannot correct a row
 
-        self.datasets: dict[str, Any] = {}
-        if task.dataset:
-            loaded = load_dataset(task.dataset)
-            names = match_splits(task.dataset, list(loaded), task.splits)
-            self.datasets = {split: loaded[name] for split, name in names.items()}
-            if others := [name for name in loaded if name not in names.values()]:
-                say = remarks.note if "train" in names else remarks.warn
-                say(f"does not read its dataset's {', '.join(others)}; train:, dev: and test: choose the splits")
+    def sources(self, split: str) -> tuple[Path | str, ...]:
+        return (f"{self.task.dataset.path} ({split})",) if self.task.dataset else self.task.files[split]
 
-    @property
-    def splits(self) -> set[str]:
-        return {*self.task.files, *self.datasets}
-
-    def name_of(self, split: str) -> str:
-        return f"{self.task.dataset.path} ({split})" if self.task.dataset else str(self.task.files[split][0])
-
-    def records(self, split: str) -> Records:
-        if self.datasets:
-            yield from _numbered(dataset_rows(self.datasets[split]), self.name_of(split))
-        for path in self.task.files.get(split, ()):
-            suffix = path.suffix.lower()
-            if suffix in (".csv", ".tsv", ".txt"):
-                yield from self._delimited(path)
-            elif suffix in (".jsonl", ".ndjson"):
-                yield from self._json_lines(path)
-            elif suffix == ".json":
-                yield from self._json(path)
-            elif suffix == ".parquet":
-                yield from _parquet(path)
-            else:
-                raise UserError(f"{path} cannot be read. Save it as {FORMAT_NAMES}.")
+    def records(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        for source in self.sources(split):
+            for number, row in self._file(source) if isinstance(source, Path) else self._dataset(split):
+                where = f"{source}, row {number}"
+                record = {column_key(key): value for key, value in row.items()} if isinstance(row, dict) else {}
+                if not record or len(record) < len(row):
+                    raise UserError(f"{where}: an example should be an object, whose keys differ in more than case.")
+                yield where, record
 
     def listed_labels(self) -> list[str]:
-        """O-LoRA's labels.json."""
-        if (path := self.task.labels_file) is None:
-            return []
-        labels = next(_json_values(self._read(path), path), None)
-        if not (isinstance(labels, list) and labels and all(isinstance(label, str) for label in labels)):
-            raise UserError(f'{path} should be a list of labels, such as ["yes", "no"].')
+        """Those in a labels.json, as O-LoRA has."""
+        labels = [label for _, label in self._file(self.task.labels_file)] if self.task.labels_file else []
+        if not all(isinstance(label, str) for label in labels):
+            raise UserError(f'{self.task.labels_file} should be a list of labels, such as ["yes", "no"].')
         return [label.strip() for label in labels]
 
-    def _read(self, path: Path) -> str:
-        with open_text(path, self.task.encoding, self.encoding_setting) as file:
-            return file.read()
+    def _dataset(self, split: str) -> Rows:
+        """A ClassLabel is read as its name; -1 is how `datasets` marks a label that is withheld."""
+        assert self.task.dataset
+        parts = _load_dataset(**asdict(self.task.dataset))
+        if others := [name for name in parts if name not in self.task.splits.values()]:
+            say = self.remarks.note if "train" in self.task.splits else self.remarks.warn
+            say(f"does not read its dataset's {', '.join(others)}; train:, dev: and test: choose the splits")
+        part = parts[self.task.splits[split]]
+        classes = {column: feature.names for column, feature in part.features.items() if hasattr(feature, "int2str")}
+        for number, row in enumerate(part.with_format("arrow")[:].to_pylist(), 1):
+            yield number, row | {key: "" if row[key] in (-1, None) else classes[key][row[key]] for key in classes}
 
-    def _delimited(self, path: Path) -> Records:
-        with open_text(path, self.task.encoding, self.encoding_setting) as file:
-            table = Table(file, path, self.task.quotes, "stream.quotes")
-            layout = self._layout(table)
-            for name in choose_shape(layout.header, self.task, str(path)).columns:
-                if name in layout.header:
-                    column_index(layout.header, name, path)
-            for line, header, cells in table.rows(layout):
-                if len(cells) < len(header):
-                    raise UserError(
-                        f"{path}, row {line}: '{header[-1]}' is missing, or cells have shifted: the row has "
-                        f"{len(cells)} of {len(header)}.\nGive it a cell for each column{table.or_plain_quotes}."
-                    )
-                yield f"{path}, row {line}", dict(zip(header, cells, strict=False))
+    def _file(self, path: Path) -> Rows:
+        suffix = path.suffix.lower()
+        try:
+            yield from (_parquet if suffix == ".parquet" else self._json if "json" in suffix else self._table)(path)
+        except UnicodeError as error:
+            key = self.remarks.key("encoding")  # for the whole stream, it would garble the files that are UTF-8
+            raise UserError(
+                f"{path} is not {self.task.encoding.removesuffix('-sig')} text.\nSave it as UTF-8, or name its "
+                f"encoding: {key}=cp1252 for Excel's western CSV, {key}=utf-16 for Unicode Text."
+            ) from error
 
-    def _layout(self, table: Table) -> Layout:
-        task, named, name = self.task, named_columns(self.task), table.path.name
-        if task.output and len(named) > 1 and all(column.isdecimal() for column in named):
-            answer = int(named[-1])
-            layout = table.by_position(max(map(int, named)) + 1, lambda cells: cells[answer] in ANSWER_COLUMNS)
-            if layout:
-                self.has_no_header |= not layout.lines_above
-                first = "from the row below its header" if layout.lines_above else "with no header row"
-                self.remarks.note(f"reads {name} by position, {first}")
-                return layout
-        layout = table.find_header(lambda header: bool(fitting_shapes(header, task)), wanted_columns(task, True))
-        if title := [line for line in table.top[: layout.lines_above - 1] if line.strip(",;|\t \n")]:
-            self.remarks.note(f"skips {counted(len(title), 'line')} above the header of {name}")
-        return layout
-
-    def _json_lines(self, path: Path) -> Records:
-        with open_text(path, self.task.encoding, self.encoding_setting) as file:
-            for number, line in enumerate(file, 1):
-                for row in _json_values(line, path, number):
-                    yield _record(f"{path}, row {number}", row)
-
-    def _json(self, path: Path) -> Records:
-        """One document, or one for each row, as `datasets` saves under this suffix."""
-        values = _json_values(self._read(path), path)
-        first = list(islice(values, 2))
-        rows = self._unwrapped(first[0], path) if len(first) == 1 else chain(first, values)
-        return _numbered(rows, str(path))
+    def _json(self, path: Path) -> Rows:
+        """One document, or a value for each row."""
+        text, values, end = path.read_text(self.task.encoding), [], 0
+        while start := JSON_VALUE.search(text, end):
+            try:
+                value, end = JSON.raw_decode(text, start.start())
+            except ValueError as error:
+                line = text.count("\n", 0, start.start()) + 1
+                raise UserError(f"{path}, from line {line} on, is not valid JSON: {error}.") from error
+            values.append(value)
+        return enumerate(self._unwrapped(values[0], path) if len(values) == 1 else values, 1)
 
     def _unwrapped(self, document: Any, path: Path) -> list[Any]:
-        if isinstance(document, list):
-            return document
+        """The rows of a document that is their list, an object around that list, or the only row."""
         if not isinstance(document, dict):
-            raise UserError(f"{path} should hold a list of examples.")
-        _, parts = _record(str(path), document)
+            return document if isinstance(document, list) else [document]
+        parts = {column_key(key): part for key, part in document.items()}
         lists = [key for key, part in parts.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
-        if isinstance(parts.get("instances"), list):
+        if isinstance(parts.get("instances"), list):  # Natural Instructions
             lists, self.is_published = ["instances"], True
-        if len(lists) != 1 or (lists[0] in CHAT_COLUMNS and is_chat(parts[lists[0]])):
+        if len(lists) != 1 or fitting_shapes(parts, self.task):
             return [document]
-        rows = parts.pop(lists[0])
-        self._take_instruction(parts, path)
-        if unread := [key for key, part in parts.items() if part]:
-            self.remarks.note(f"does not read these keys of {path.name}: {', '.join(unread)}")
-        return rows
-
-    def _take_instruction(self, parts: dict[str, Any], path: Path) -> None:
-        """Removes it from the parts. Of several wordings, the first counts."""
         key = next((key for key in INSTRUCTION_KEYS if parts.get(key) and isinstance(parts[key], str | list)), None)
-        if key is None or self.task.instruction is not None:
+        if key and self.task.instruction is None:
+            instruction = str(parts[key][0] if isinstance(parts[key], list) else parts[key]).strip()
+            self.instruction = self.instruction or instruction
+            if instruction != self.instruction:
+                self.remarks.warn(f"has another '{key}' in {path.name} than in the file that counts", "instruction")
+        if unread := [other for other, part in parts.items() if part and other not in (key, *lists)]:
+            self.remarks.note(f"does not read these keys of {path.name}: {', '.join(unread)}")
+        return parts[lists[0]]
+
+    def _table(self, path: Path) -> Rows:
+        """By the csv module, since pandas and Arrow would pad a short row, or not say which line is at fault."""
+        separator = SEPARATORS[self.task.separator or ("comma" if path.suffix.lower() == ".csv" else "tab")]
+        rows = self._cells(path, separator)
+        if not (top := list(islice(rows, HEADER_WITHIN_ROWS))):
             return
-        first, *parts[key] = parts[key] if isinstance(parts[key], list) else [parts[key]]
-        self.instruction = self.instruction or str(first).strip()
-        if self.instruction != str(first).strip():
-            self.remarks.warn(
-                f"has another '{key}' in {path.name} than in its first file, which alone counts. "
-                f"Choose one with {self.remarks.key('instruction')}="
-            )
+        header, start = self._header(path, top, separator)
+        way_out = f"{self._name_the_separator} {NAME_THEM} Without a header, a COLUMN is its position, from 0."
+        shape = choose_shape(header, self.task, f"{path}, split at {separator!r},", way_out)
+        if twice := [name for name in shape.columns if header.count(name) > 1]:
+            raise UserError(f"{path} has two columns called '{twice[0]}'. Rename one.")
+        named, has_names = max(at for at, name in enumerate(header, 1) if name), not any(map(str.isdecimal, header))
+        for line, cells in chain(top[start:], rows):
+            if len(cells) != len(header) or "".join(cells[named:]).strip():
+                raise UserError(
+                    f"{path}, row {line}: its {len(cells)} cells do not line up with the {len(header)} columns.\nGive "
+                    f"it a cell for each, quote any {separator!r}, or set stream.quotes=false if quotes are plain text."
+                )
+            if has_names and len(cells[0]) < 100 and set(map(column_key, cells)) == set(header):
+                raise UserError(f"{path}, row {line}: the header comes again. Delete it, if its order is the same.")
+            yield line, {name: cell for name, cell in zip(header, cells, strict=True) if name}
+
+    def _cells(self, path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not blank, each with the line on which it starts."""
+        csv.field_size_limit(2**23)
+        quoting: Any = csv.QUOTE_NONE if self.task.quotes is False else csv.QUOTE_MINIMAL
+        line = 1
+        with path.open(encoding=self.task.encoding) as file:
+            reader = csv.reader(file, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+            try:
+                for cells in reader:
+                    if self.task.quotes is None and separator == "\t" and any("\n" in c and "\t" in c for c in cells):
+                        raise csv.Error("it swallows whole rows; if that is meant, set stream.quotes=true")
+                    if "".join(cells).strip():
+                        yield line, cells
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                raise UserError(
+                    f"{path}, row {line}: a quoted cell does not end at a {separator!r} ({error}).\nClose the quote, "
+                    f"or set stream.quotes=false if quotes are plain text. {self._name_the_separator}"
+                ) from error
+
+    def _header(self, path: Path, top: list[tuple[int, list[str]]], separator: str) -> tuple[list[str], int]:
+        """The columns' names or positions, and how many of the top rows are no data."""
+        rows, wanted = [list(map(column_key, cells)) for _, cells in top], named_columns(self.task)
+        by_position = self.task.output and len(wanted) > 1 and all(map(str.isdecimal, wanted))
+        if by_position and max(map(int, wanted)) < len(rows[0]):
+            is_unsettled = separator == "," and not self.task.separator
+            if is_unsettled and any(all(other in "".join(cells) for _, cells in top) for other in ";\t|"):
+                raise UserError(f"{path} could be split at commas or at another separator. {self._name_the_separator}")
+            numbers = [name for name in rows[0] if name not in ("", "id", "index")]  # as pandas names its columns
+            if set(wanted) <= set(numbers) and numbers == list(map(str, range(len(numbers)))):
+                return rows[0], 1
+            has_header = rows[0][int(wanted[-1])] in ANSWER_COLUMNS
+            return list(map(str, range(len(rows[0])))), int(has_header)
+        for at, names in enumerate(rows[:1] if by_position else rows):  # or a row of numbers would pass for a header
+            if fitting_shapes(names, self.task):
+                if at:
+                    self.remarks.note(f"skips the lines above the header of {path.name}, which is line {top[at][0]}")
+                return names, at + 1
+        return rows[0], 1  # choose_shape says what it lacks
 
 
-def _json_values(text: str, path: Path, row: int | None = None) -> Iterator[Any]:
-    end = 0
-    while (start := BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, end = JSON.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            where = f"row {row}" if row else f"line {error.lineno}"
-            hint = " JSON Lines has one whole object on each line." if row else ""
-            raise UserError(f"{path}, {where}: not valid JSON ({error.msg}, column {error.colno}).{hint}") from error
-        except _RepeatedKey as error:
-            where = f"{path}, row {row}" if row else str(path)
-            raise UserError(f"{where}: an object has the key '{error}' twice. Keep one.") from error
-        yield value
-
-
-def _numbered(rows: Iterable[Any], source: str) -> Records:
-    return (_record(f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _record(where: str, row: Any) -> tuple[str, dict[str, Any]]:
-    if not isinstance(row, dict):
-        raise UserError(f'{where}: an example should be an object, such as {{"input": "...", "output": "..."}}.')
-    record = dict(zip(_keys(tuple(row)), row.values(), strict=True))
-    if len(record) < len(row):
-        raise UserError(f"{where}: two of the keys {', '.join(row)} differ only in case or spaces. Rename one.")
-    return where, record
-
-
-@lru_cache(maxsize=64)
-def _keys(names: tuple[str, ...]) -> list[str]:
-    return [column_key(name) for name in names]
-
-
-def _parquet(path: Path) -> Records:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
+def _parquet(path: Path) -> Rows:
+    from pyarrow import ArrowException, parquet
 
     try:
-        with ParquetFile(path) as file:
-            yield from _numbered((row for batch in file.iter_batches(1024) for row in batch.to_pylist()), str(path))
-    except pyarrow.ArrowException as error:
+        return enumerate(parquet.ParquetFile(path).read().to_pylist(), 1)
+    except ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {first_line(error)}.") from error
+
+
+def _load_dataset(path: str, name: str | None = None, revision: str | None = None) -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        is_saved = (Path(path) / DATASET_FILE).is_file()
+        return datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, name, revision=revision)
+    except Exception as error:  # `datasets` passes on the errors of the hub, of HTTP and of Arrow
+        raise UserError(f"Cannot load the dataset {path}: {first_line(error)}. Check its name.") from error
+
+
+@cache
+def dataset_split_names(**dataset: str) -> tuple[str, ...]:
+    """Remembered, since each run of a grid asks."""
+    return tuple(_load_dataset(**dataset))
