@@ -10,7 +10,10 @@ import pandas as pd
 from helpers import write
 
 from cl_sweep.cli import main
-from cl_sweep.store.folder import RunFolder
+from cl_sweep.report.grouping import make_groups
+from cl_sweep.report.reading import read_folders
+from cl_sweep.report.runs import as_frame
+from cl_sweep.store.folder import RunFolder, find_runs
 from cl_sweep.store.identity import digest
 
 ORDERS = {1: "abc", 2: "bca", 3: "cab"}
@@ -72,6 +75,10 @@ class MadeUp:
 
     def add_seeds(self, method, ops, **options):
         return [self.add(method, op, seed=seed, **options) for seed, op in enumerate(ops, 1)]
+
+    def groups(self):
+        """For tests that need no table, since the whole command takes a quarter of a second."""
+        return make_groups(as_frame(read_folders(find_runs(self.root))[0]))
 
 
 class Tables:

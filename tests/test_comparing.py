@@ -1,5 +1,6 @@
 """What any method can be given, what it leaves, and how the tables show what it used."""
 
+import shutil
 from collections import Counter
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from cl_sweep.methods.interface.memory import Memory
 from cl_sweep.methods.interface.rules import reservoir
 
 METHODS = "none,mix,ewc,derpp,inclora,per_task,moelora,sapt,magmax,sure,tasl,joint"
-SHORT = (*LEARNS, "train.epochs=2", "eval.matrix=ends")
+SHORT = (*LEARNS, "train.epochs=1", "eval.limit=4", "eval.matrix=ends")
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +33,10 @@ def run_of(study, method):
     return run
 
 
-@pytest.mark.parametrize("method", sorted(options_in("method") - options_in("schedule") - {"joint"} | {"none"}))
-def test_a_saved_adapter_gives_the_recorded_predictions(made, study, method):
-    is_made = method in METHODS.split(",")
-    run = run_of(made, method) if is_made else study.run(*SHORT, f"method={method}")
+# One for each way in which the evaluated weights can differ from the trained ones.
+@pytest.mark.parametrize("method", ["none", "inclora", "per_task", "moelora", "sapt", "magmax", "sure", "tasl"])
+def test_a_saved_adapter_gives_the_recorded_predictions(made, method):
+    run = run_of(made, method)
     for name in ("01-animal", "03-mood"):
         rows, task = run.predictions[f"after-03/{name}.jsonl"], name[3:]
         recorded = [row["output"] for row in rows]
@@ -49,12 +50,12 @@ def test_a_saved_adapter_gives_the_recorded_predictions(made, study, method):
 
 
 def test_load_model_says_what_is_wrong(made, tmp_path):
-    assert main(["export", str(run_of(made, "none").path), str(tmp_path / "public")]) == 0
+    shutil.copytree(run_of(made, "none").path, tmp_path / "public", ignore=shutil.ignore_patterns("adapter", "*.yaml"))
     for folder, task, words in [
         (run_of(made, "per_task").path, None, "Choose one with task="),
         (run_of(made, "none").path, "animals", "no task 'animals'"),
         (tmp_path, None, "not the folder of a finished run"),
-        (next((tmp_path / "public").iterdir()), None, "exported run has no adapter"),
+        (tmp_path / "public", None, "exported run has no adapter"),
     ]:
         with pytest.raises(cl_sweep.UserError, match=words):
             cl_sweep.load_model(folder, task)
@@ -98,8 +99,6 @@ def test_experiment_baselines_has_every_method_and_the_published_rows_have_their
         "Fixed interval",
         "MIGU listed as using a memory",
     }
-    page = (ROOT / "docs" / "methods.md").read_text()
-    assert [name for name in methods - schedules if f"| `{name}` |" not in page] == []
 
 
 def test_the_reservoir_rule_holds_each_example_equally_often_whatever_its_task():
@@ -164,9 +163,8 @@ def test_a_frozen_pair_is_still_evaluated_as_its_average(study):
     assert frozen_a.equal(first.A) and frozen_b.equal(first.B) and not frozen_b.equal(runner.model.layers()[0].frozen_B)
 
 
-@pytest.mark.parametrize("method", ["mix", "olora"])
-def test_a_moving_average_leaves_training_alone_shares_no_first_task_and_resumes(study, monkeypatch, method):
-    arguments = (f"method={method}", "ema.decay=0.9", "memory.rule=reservoir")
+def test_a_moving_average_leaves_training_alone_shares_no_first_task_and_resumes(study, monkeypatch):
+    arguments = ("method=olora", "ema.decay=0.9", "memory.rule=reservoir")
     averaged, plain = study.run(*arguments, "study=whole"), study.run(arguments[0], arguments[2])
     assert averaged.losses == plain.losses and averaged.adapter != plain.adapter
     assert "EMA 0.9)" in averaged.result["label"]

@@ -1,9 +1,10 @@
 import json
 import shutil
+from zipfile import ZipFile
 
 import pytest
 from helpers import LEARNS, Study, refusal, settings_of, write
-from made_up import MadeUp
+from made_up import MadeUp, Tables
 
 from cl_sweep.cli import main
 from cl_sweep.model.tiny import tiny_folder
@@ -28,11 +29,24 @@ def files(root):
     return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
+def exported(folder):
+    """Its results and its traces, by the run's name."""
+    results = [json.loads(line) for line in (folder / "results.jsonl").read_bytes().splitlines()]
+    with ZipFile(folder / "traces.zip") as archive:
+        traces = {name.removesuffix(".jsonl"): archive.read(name) for name in archive.namelist()}
+    return {result["name"]: result for result in results}, traces
+
+
+def export(*arguments):
+    assert main(["export", *map(str, arguments)]) == 0
+
+
 def test_an_export_has_no_text_weights_or_paths_and_gives_the_same_tables(private, tmp_path):
-    assert main(["export", str(private), str(tmp_path / "public")]) == 0
-    exported = files(tmp_path / "public")
-    assert sorted(name.rpartition("/")[2] for name in exported) == ["result.json"] * 2 + ["trace.jsonl"] * 2
-    assert not [name for name, content in exported.items() if b"secret" in content + name.encode()]
+    export(private, tmp_path / "public")
+    written = files(tmp_path / "public")
+    assert sorted(written) == ["default/results.jsonl", "default/traces.zip"]
+    results, traces = exported(tmp_path / "public" / "default")
+    assert len(results) == len(traces) == 2 and "secret" not in repr([results, traces])
     for name, source in (("theirs", private), ("ours", tmp_path / "public")):
         assert main(["tables", str(source), "--out", str(tmp_path / name)]) == 0
     ours, theirs = files(tmp_path / "ours"), files(tmp_path / "theirs")
@@ -40,17 +54,17 @@ def test_an_export_has_no_text_weights_or_paths_and_gives_the_same_tables(privat
     assert ours == theirs and warnings.count(b"\n") == private_warnings.count(b"\n")
     assert b"column context" in private_warnings and b"context" not in warnings
     assert b"my secret rows.csv" in private_warnings
-    assert main(["export", str(private), str(tmp_path / "public")]) == 0
-    assert files(tmp_path / "public") == exported
+    export(private, tmp_path / "public")
+    assert files(tmp_path / "public") == written
 
 
 def test_one_run_without_its_trace_and_a_failed_run_is_named(private, tmp_path, capsys):
     first, second = sorted(shutil.copytree(private, tmp_path / "runs").glob("default/own-*"))
-    assert main(["export", str(first), str(tmp_path / "one"), "--no-traces"]) == 0
-    assert list(files(tmp_path / "one")) == [f"{first.name}/result.json"]
+    export(first, tmp_path / "one", "--no-traces")
+    assert list(files(tmp_path / "one")) == ["results.jsonl"]
     (second / "result.json").unlink()
     write(second / "state.json", json.dumps({"format_version": 1, "state": "failed", "detail": "the cause"}))
-    assert main(["export", str(tmp_path / "runs"), str(tmp_path / "two")]) == 0
+    export(tmp_path / "runs", tmp_path / "two")
     output = capsys.readouterr().out
     assert f"Left out, failed: {second.name}" in output and "1 run exported" in output
 
@@ -62,22 +76,71 @@ def test_an_export_overwrites_no_run_and_no_other_result(private, tmp_path, caps
     assert "count twice" in refusal(capsys, ["export", private, private / "public"])
     assert "no finished run" in refusal(capsys, ["export", tmp_path / "nowhere", tmp_path / "public"])
 
-    assert main(["export", str(private), str(tmp_path / "public")]) == 0
-    path = next((tmp_path / "public").rglob("result.json"))
+    export(private, tmp_path / "public")
+    path = next(backup.rglob("result.json"))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"op": 1}))
-    assert "another result" in refusal(capsys, ["export", private, tmp_path / "public"])
+    before = files(tmp_path / "public")
+    assert "another result" in refusal(capsys, ["export", backup, tmp_path / "public"])
+    assert files(tmp_path / "public") == before
 
 
-def test_a_path_in_a_plugins_settings_is_pointed_out(private, tmp_path, capsys):
-    result = json.loads(next(private.rglob("result.json")).read_text())
-    result["identity"]["method"]["schedule"]["table"] = "/home/me/steps.json"
-    write(tmp_path / "runs" / "one" / "result.json", json.dumps(result))
-    assert main(["export", str(tmp_path / "runs"), str(tmp_path / "public")]) == 0
+def with_trace(runs, seed):
+    run = runs.add("m", 50, seed=seed)
+    write(run.trace_path, json.dumps({"event": "step", "step": seed}) + "\n")
+    return run
+
+
+def test_runs_are_added_to_an_export_and_nothing_in_it_is_lost(tmp_path):
+    runs, public = MadeUp(tmp_path / "runs"), tmp_path / "public"
+    first, second = with_trace(runs, 1), with_trace(runs, 2)
+    export(runs.root, public)
+    _, traces = exported(public)
+    shutil.rmtree(first.path)
+    second.trace_path.unlink()
+    second.relabel("New")
+    with_trace(runs, 3)
+    export(runs.root, public, "--no-traces")
+    assert exported(public)[1] == traces
+    export(runs.root, public)
+    results, more_traces = exported(public)
+    assert [result["label"] for result in results.values()] == ["m", "New", "m"]
+    assert list(more_traces) == list(results) and traces.items() < more_traces.items()
+    export(public, tmp_path / "again")
+    assert files(tmp_path / "again") == files(public)
+
+
+def test_an_export_of_folders_takes_more_runs_and_none_counts_twice(tmp_path, capsys):
+    tables = Tables(tmp_path, capsys)
+    with_trace(tables.runs, 1)
+    public = shutil.copytree(tables.runs.root, tmp_path / "public")
+    with_trace(tables.runs, 2)
+    export(tables.runs.root, public)
+    assert "Duplicate" not in tables(public) and tables.rows("table1", "runs") == [[2]]
+
+
+def test_what_is_damaged_or_foreign_in_a_target_is_named_and_never_overwritten(tmp_path, capsys):
+    tables, public = Tables(tmp_path, capsys), tmp_path / "public"
+    with_trace(tables.runs, 1)
+    write(public / "traces.zip", "mine")
+    assert "no part of an export" in refusal(capsys, ["export", tables.runs.root, public])
+    (public / "traces.zip").unlink()
+    export(tables.runs.root, public)
+    line = (public / "results.jsonl").read_text()
+    write(public / "results.jsonl", line + line.replace('"label": "m"', '"label": "x"') + line[:50])
+    assert tables(public / "results.jsonl").count("is damaged") == 2 and tables.rows("table1", "method") == [["m"]]
+    before = files(public)
+    assert "line 2 is damaged" in refusal(capsys, ["export", tables.runs.root, public])
+    assert files(public) == before
+
+
+def test_a_path_in_a_plugins_settings_is_pointed_out(tmp_path, capsys):
+    MadeUp(tmp_path / "runs").add("m", 50, settings={"method.table": "/home/me/steps.json"})
+    export(tmp_path / "runs", tmp_path / "public")
     assert "the copies hold /home/me/steps.json" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("warning", "exported"),
+    ("warning", "public"),
     [
         ("a does not read the columns my secret, secret2. Name them.", "a does not read the columns {}. Name them."),
         (
@@ -93,14 +156,14 @@ def test_a_path_in_a_plugins_settings_is_pointed_out(private, tmp_path, capsys):
         ("a has no label in 2 of its 100 rows. Set clock.speed=0.5, or train for longer.", None),
     ],
 )
-def test_warnings_are_exported_without_text_or_paths(tmp_path, warning, exported):
+def test_warnings_are_exported_without_text_or_paths(tmp_path, warning, public):
     facts = {"metric": "exact_match", "instruction": "Ask the secret question.", "labels": ["secret label", "no"]}
     data = {"a": facts | {"majority": 50, "scored": 100}}
     settings = {"data.template": "A secret template: {input}"}
     run = MadeUp(tmp_path / "runs").add("m", 50, tasks="a", warnings=[warning], data=data, settings=settings)
     write(run.trace_path, json.dumps({"event": "warning", "task": "a", "message": warning}) + "\n")
     for _ in range(2):
-        assert main(["export", str(tmp_path / "runs"), str(tmp_path / "public")]) == 0
-    result, trace = (json.loads(content) for _, content in sorted(files(tmp_path / "public").items()))
-    assert result["warnings"] == [trace["message"]] == [(exported or warning).replace("{}", "(withheld)")]
+        export(tmp_path / "runs", tmp_path / "public")
+    [result], [trace] = (by_name.values() for by_name in exported(tmp_path / "public"))
+    assert result["warnings"] == [json.loads(trace)["message"]] == [(public or warning).replace("{}", "(withheld)")]
     assert "secret" not in json.dumps(result)

@@ -1,13 +1,9 @@
 """Which runs share a table or a row, and which count once."""
 
-import os
-
 import pandas as pd
 import pytest
 from helpers import refusal, write
-from made_up import Tables
-
-from cl_sweep.report import names
+from made_up import MadeUp, Tables
 
 HEADER = "stream,method,order,seed,after_task,task,score\n"
 
@@ -22,13 +18,75 @@ def two_tasks(method, seed=1, stream="s", first="a", order=1):
     return "".join(f"{stream},{method},{order},{seed},{stage},{task},{score}\n" for stage, task, score in cells)
 
 
-def test_a_run_that_two_studies_number_differently_counts_once(tables):
+@pytest.fixture
+def runs(tmp_path):
+    return MadeUp(tmp_path / "runs")
+
+
+def rows_of(group):
+    return [(row.stream, row.label, row.all_runs) for row in group.rows]
+
+
+@pytest.mark.parametrize(
+    "key", ["model.fingerprint", "protocol_version", "train.limit", "train.a_later_key", "data.holdout", "eval.limit"]
+)
+def test_what_is_not_tunable_keeps_methods_apart(runs, key):
+    runs.add("baseline", 50)
+    runs.add("m", 60, settings={key: 7, "train.lr": 0.01})
+    assert [len(group.runs) for group in runs.groups()] == [1, 1]
+
+
+def test_other_splits_and_precisions_are_named_and_kept_apart(runs):
+    runs.add("m", 50)
+    runs.add("m", 50, settings={"eval.split": "holdout"})
+    runs.add("m", 50, provenance={"precision": "bf16", "device": "CPU"})
+    names = [group.name.removeprefix("model, recipe small, ") for group in runs.groups()]
+    assert names == ["dev split, bf16", "dev split, fp32", "the holdout of train, fp32"]
+
+
+def test_runs_of_several_devices_share_a_row_and_are_named_where_a_pair_mixes_them(runs):
+    for method, devices in {"a": ["H100", "A100", "A100"], "b": ["H100", "A100", "V100"]}.items():
+        for seed, device in enumerate(devices):
+            runs.add(method, 50, seed=seed, provenance={"precision": "fp32", "device": device})
+    [group] = runs.groups()
+    assert group.problems[0].startswith("Several devices within s order 1 seed 2: 1 on A100, 1 on V100.")
+    assert rows_of(group) == [("s", "a", 3), ("s", "b", 3)]
+
+
+def test_other_method_settings_or_data_get_rows_of_their_own(runs):
+    edited = [{"name": task, "checksums": {"dev": "edited"}} for task in "abc"]
+    runs.add("m", 50, settings={"method.replay.closing": False})
+    runs.add("m", 50, settings={"method.replay.closing": True})
+    runs.add("m", 50, seed=1, settings={"method.replay.closing": False, "tasks": edited})
+    assert rows_of(*runs.groups()) == [
+        ("s", "m [replay.closing=false]", 1),
+        ("s", "m [replay.closing=true]", 1),
+        ("s (version 2)", "m [replay.closing=false]", 1),
+    ]
+
+
+def test_a_renamed_stream_stays_one_stream(runs):
+    tasks = [{"name": task, "checksums": {"dev": task}} for task in "abc"]
+    for method, stream in (("a", "before"), ("b", "after")):
+        runs.add(method, 50, stream=stream, settings={"tasks": tasks})
+    [group] = runs.groups()
+    assert rows_of(group) == [("before", "a", 1), ("before", "b", 1)] and "Joined: after" in group.problems[0]
+
+
+def test_a_run_that_two_studies_number_differently_counts_once(runs):
     for orders in (("abc", "cba"), ("cba", "abc")):
         for order, tasks in enumerate(orders, 1):
-            tables.runs.add("m", 50 if tasks == "abc" else 60, order, tasks=tasks)
-    output = tables.of_runs()
-    assert tables.rows("table1", "stream", "op", "orders", "runs") == [["s", 55, 2, 2]]
-    assert output.count("Duplicate:") == 2 and "one sequence of tasks as orders 1 and 2" in output
+            runs.add("m", 50 if tasks == "abc" else 60, order, tasks=tasks)
+    [group] = runs.groups()
+    assert group.runs[["order", "op"]].to_numpy().tolist() == [["1", 50], ["2", 60]]
+    assert [line.partition(":")[0] for line in group.problems] == ["Joined"] * 2 + ["Duplicate"] * 2
+
+
+def test_copies_of_a_method_with_two_labels_take_the_newer_one(runs):
+    runs.add("m", 50, seed=1, label="Old")
+    runs.add("m", 52, seed=2, label="Older").relabel("New")
+    [group] = runs.groups()
+    assert rows_of(group) == [("s", "New", 2)] and "Joined: Old; New are one method" in group.problems[0]
 
 
 def test_an_order_is_its_tasks_when_runs_are_paired_and_orders_counted(tables):
@@ -77,16 +135,8 @@ def test_a_method_may_be_tuned_for_each_stream(tables):
     for stream, lr in (("s", 0.01), ("t", 0.1)):
         tables.runs.add("baseline", 50, stream=stream)
         tables.runs.add("m", 60, stream=stream, settings={"train.lr": lr})
-    assert "m 0.01 on s, 0.1 on t * 60.00" in tables.of_runs()
-
-
-@pytest.mark.parametrize(
-    "key", ["train.limit", "train.a_later_key", "data.holdout", "eval.limit", "model.quantization"]
-)
-def test_what_is_not_tunable_keeps_methods_apart(tables, key):
-    tables.runs.add("baseline", 50)
-    tables.runs.add("m", 60, settings={key: 7, "train.lr": 0.01})
-    assert tables.of_runs().count("Table 1") == 2
+    assert "m * 60.00 * -30.00 * 60.00" in tables.of_runs()
+    assert tables.rows("table1", "stream", "method", "train.lr")[1::2] == [["s", "m", 0.01], ["t", "m", 0.1]]
 
 
 def test_a_sweep_over_the_learning_rate_has_tables_for_each_value(tables):
@@ -112,27 +162,6 @@ def test_a_control_is_not_compared_with_a_reference_that_was_trained_otherwise(t
     assert "Timing or amount" not in tables.of_runs()
 
 
-def test_naming_many_namesakes_takes_work_in_proportion():
-    class Counted(int):
-        comparisons = 0
-
-        def __ne__(self, other):
-            Counted.comparisons += 1
-            return int(self) != other
-
-    found = names.distinct_names([("m", {"same": Counted(1), "own": Counted(at)}) for at in range(300)])
-    assert found[299] == "m [own=299]" and Counted.comparisons < 3 * 300
-
-
-def test_copies_of_a_method_with_two_labels_take_the_newer_one(tables):
-    tables.runs.add("m", 50, seed=1, label="Old")
-    new = tables.runs.add("m", 52, seed=2, label="Older")
-    new.relabel("New")
-    os.utime(new.result_path, (0, 0))  # as a copy may leave it
-    assert "Joined: Old; New are one method" in tables.of_runs()
-    assert tables.rows("table1", "method", "runs") == [["New", 2]]
-
-
 def test_labels_that_differ_only_in_case_can_be_read_back(tables):
     tables.runs.add("a", 50, label="Mine")
     tables.runs.add("b", 60, label="mine")
@@ -141,9 +170,8 @@ def test_labels_that_differ_only_in_case_can_be_read_back(tables):
     assert tables.rows("table1", "method", "op") == [["Mine [name=a]", 50], ["mine [name=b]", 60]]
 
 
-@pytest.mark.parametrize("baseline", ["Baseline", "REPLAY  BASELINE"])
-def test_a_baseline_in_a_scores_file_is_found_in_any_case(tables, baseline):
-    text = HEADER + two_tasks(baseline) + two_tasks("Mine") + two_tasks("kl Lambda=2")
+def test_a_baseline_in_a_scores_file_is_found_in_any_case(tables):
+    text = HEADER + two_tasks("REPLAY  BASELINE") + two_tasks("Mine") + two_tasks("kl Lambda=2")
     assert "The λ grid" in tables.csv(text) and len(tables.frame("comparisons")) == 2
     assert "OP against Mine" in tables.csv(text, "--baseline", "MINE")
 

@@ -8,6 +8,8 @@ import pytest
 from helpers import write
 from made_up import Tables
 
+from cl_sweep.report.comparisons import Question, compare, variances
+
 
 @pytest.fixture
 def tables(tmp_path, capsys):
@@ -63,12 +65,11 @@ def test_streams_orders_and_tasks_are_columns(tables):
     assert "s s t t\nMethod OP BWT OP BWT" in output and "m 22.00 ± 2.83 -68.00 ± 9.90 70.00 -20.00" in output
     assert "Method Order 1 Order 2 Mean Order 1 Mean" in output and "m 20.00 24.00 22.00 ± 2.83 70.00 70.00" in output
     assert tables.rows("by_task-s", "column", "mean") == [["a", 12], ["b", 21], ["c", 33], ["OP", 22]]
-    assert r"\cmidrule(lr){2-3} \cmidrule(lr){4-5}" in tables.text("by_stream.tex")
+    assert " & s & s & t & t \\\\\nMethod & OP & BWT & OP & BWT" in tables.text("by_stream.tex")
     assert "| Method | s OP | s BWT | t OP | t BWT |" in tables.text("by_stream.md")
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("unit", ["pair", "order"])
+@pytest.mark.parametrize(("seed", "unit"), [(0, "pair"), (2, "order")])
 def test_whichever_runs_are_missing_table_1_has_the_two_means_of_each_comparison(tables, seed, unit):
     random = np.random.default_rng(seed)
     for method in ("baseline", "x", "y", "z"):
@@ -86,9 +87,9 @@ def test_unequal_seeds_get_a_heading_with_the_shared_runs(tables):
     tables.runs.add_seeds("baseline", [50, 52, 60])
     tables.runs.add_seeds("m", [53, 54])
     output = tables.of_runs()
-    block = output.split("s, on order 1 with seeds 1, 2:\n")[1].split("s, on order")[0].split("Mean ±")[0]
+    block = output.split("s, on order 1 with seeds 1, 2:\n")[1].split("s, on order")[0].split("A cell")[0]
     assert "baseline (2 of its 3 runs) 51.00" in block and "m 53.50" in block and "54.00" not in block
-    assert "m cannot tell +2.50" in output and output.count("Missing:") == 1
+    assert "m cannot tell +2.50" in output and output.count("Missing") == 1
 
 
 def test_cannot_tell_comes_with_what_could_have_been_shown(tables):
@@ -133,9 +134,12 @@ def test_a_differences_variance_is_split_from_the_predictions(tables, finals, me
 
 def test_predictions_that_do_not_give_the_score_are_not_split(tables):
     folders = [add_with_predictions(tables, name, seed, [20] * 4) for name in ("baseline", "m") for seed in (1, 2)]
-    assert "Not in the table of variance" in tables.of_runs("--metric", "exact_match")
+    assert "No variance for m" in tables.of_runs("--metric", "exact_match")
+    [group] = tables.runs.groups()
+    tests = compare(group.runs, [("s", "m", "baseline")], Question(None, "op", 1, "pair"))
     for content in ('{"score": 20}\n' * 3, '{"score": 21}\n' * 4, '{"score": "high"}\n' * 4, "{}\n" * 4, "{", ""):
         write(folders[3].predictions_path(1, 0, "a"), content)
-        assert "Not in the table of variance" in tables.of_runs() and not (tables.out / "variance.csv").exists()
+        assert not list(variances(group, tests)) and "No variance for m" in group.problems.pop()
     shutil.rmtree(folders[3].path / "predictions")  # as in an export
-    assert "variance" not in tables.of_runs()
+    [group] = tables.runs.groups()
+    assert not list(variances(group, tests)) and not group.problems

@@ -3,33 +3,34 @@
 import json
 
 import numpy as np
-import pandas as pd
 import pytest
-from helpers import Study, write
+from helpers import write
+from made_up import MadeUp
 
-from cl_sweep.cli import main
-from cl_sweep.report.timing.prediction import CUES
+from cl_sweep.report.timing.tables import CUES, foretelling
 
 TASKS = ["animal", "place", "mood"]
 
 
-@pytest.fixture(scope="module")
-def result(tmp_path_factory):
-    return Study(tmp_path_factory.mktemp("foretelling")).run("method=forecast", "data.holdout=8").result
+@pytest.fixture
+def problems():
+    return []
 
 
 @pytest.fixture
-def table(result, tmp_path):
+def table(tmp_path, problems):
+    runs = MadeUp(tmp_path)
+
     def of(traces, outcome):
         """`traces` are by order and seed."""
         for (order, seed), lines in traces.items():
-            changes = {"order": order, "seed": seed}
-            write(tmp_path / f"{order}-{seed}" / "result.json", json.dumps(result | changes))
-            write(tmp_path / f"{order}-{seed}" / "trace.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
-        assert main(["tables", str(tmp_path)]) == 0
-        if (path := tmp_path / "tables" / "foretelling.csv").exists():
-            return pd.read_csv(path).query("outcome == @outcome").set_index("signal")
-        return None
+            tasks = [*TASKS, *("xy" if order == 1 else "yx")]
+            run = runs.add("forecast", 50, order, seed, tasks, schedule={"predictors": {}})
+            write(run.trace_path, "".join(json.dumps(line) + "\n" for line in lines))
+        [group] = runs.groups()
+        found = [it.values[it.values["outcome"] == outcome] for it in foretelling(group)]
+        problems[:] = group.problems
+        return found[0].set_index("signal") if found else None
 
     return of
 
@@ -62,7 +63,7 @@ def test_the_signal_is_found_and_no_other_is_credited(table, outcome):
 def test_jitter_predicts_nothing_later(table):
     traces = seeds(lambda lines, noise: noise.normal())
     assert table(traces, "later loss rise")["gain"].max() < 0.01
-    assert table(traces, "next loss rise*")["gain"]["loss_rise"] == pytest.approx(0.5, abs=0.05)
+    assert table({}, "next loss rise*")["gain"]["loss_rise"] == pytest.approx(0.5, abs=0.05)
 
 
 def test_what_the_place_in_the_stream_tells_is_the_step_counts(table):
@@ -89,13 +90,13 @@ def test_a_forecast_is_judged_as_it_was_made(table):
     assert found["r2"]["forecast"] == pytest.approx(0, abs=0.02)  # twice the truth is as far off as 0 is
 
 
-def test_orders_that_begin_alike_count_once_and_what_is_lacking_is_named(table, capsys, tmp_path):
+def test_orders_that_begin_alike_count_once_and_what_is_lacking_is_named(table, problems, tmp_path):
     def loss(lines, noise):
         return noise.normal()
 
     assert table({(1, 0): trace(0, loss), (2, 0): trace(1, loss)}, "next loss rise*") is None
-    assert "later loss rise, later score fall, next loss rise, loss recovered. An outcome" in capsys.readouterr().out
+    assert "next loss rise of forecast; loss recovered of forecast. An outcome" in "".join(problems)
     assert set(table({(1, 1): trace(2, loss)}, "next loss rise*")["readings"]) == {2 * 2 * 148}
-    (tmp_path / "1-1" / "trace.jsonl").unlink()
+    (tmp_path / "0003" / "trace.jsonl").unlink()
     table({}, "")
-    assert "trace.jsonl is missing or damaged" in capsys.readouterr().out
+    assert "0003 has no whole trace" in "".join(problems)

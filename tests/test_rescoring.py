@@ -8,7 +8,7 @@ from helpers import Study, refusal, write
 
 from cl_sweep.cli import main
 from cl_sweep.metrics import SCORERS
-from cl_sweep.report.folders import read_folders
+from cl_sweep.report.reading import read_folders
 from cl_sweep.report.rescoring import Rescoring
 from cl_sweep.store.folder import find_runs
 
@@ -39,9 +39,8 @@ def answer(folder, output):
 
 def all_scores(folder, **how):
     [run], _ = read_folders(find_runs(folder), Rescoring(**how))
-    scores = [*run.zero_shot, *run.scores[0], *run.scores[1], *run.held_out_scores["general"]]
-    assert len(scores) == 9
-    return {round(score, 6) for score in scores}
+    assert run.scores.shape == (3, 3)
+    return set(run.scores.round(6).flat)
 
 
 @pytest.mark.parametrize(
@@ -103,4 +102,4 @@ def test_an_output_that_now_counts_as_right_is_no_longer_invalid(folder, how):
         ),
     )
     [run], _ = read_folders(find_runs(folder), Rescoring(**how))
-    assert (run.measured["op"], run.measured["invalid"]) == (100, 0)
+    assert (run.measures()["op"], run.recorded["invalid"]) == (100, 0)

@@ -1,13 +1,11 @@
 """A folder whose studies.yaml says how to make its tables."""
 
-import os
-import subprocess
-import sys
-
 import pandas as pd
 import pytest
 from helpers import refusal, write
 from made_up import MadeUp, Tables
+
+from cl_sweep.cli import main
 
 
 @pytest.fixture
@@ -34,18 +32,12 @@ def test_each_study_has_its_own_runs_options_and_folder(tables):
     assert comparison(tables, "turned") == ("baseline", -10, "worse")
 
 
-@pytest.mark.parametrize(
-    ("command", "last_file"), [(["tables", "--out"], "second*/table1.tex"), (["export"], "second*/*/result.json")]
-)
-def test_files_are_written_though_the_outputs_reader_has_left(tables, command, last_file):
-    write(tables.runs.root / "studies.yaml", "first:\nsecond [new]:")
-    next(tables.runs.root.glob("first/*/result.json")).write_text("{")  # so that `export` speaks first
-    reader, writer = os.pipe()
-    os.close(reader)
-    words = [sys.executable, "-m", "cl_sweep", command[0], tables.runs.root, *command[1:], tables.out]
-    ended = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE, check=False)
-    os.close(writer)
-    assert (ended.returncode, ended.stderr) == (0, b"") and any(tables.out.glob(last_file))
+def test_a_pattern_matches_exported_runs_as_it_does_folders(tables, tmp_path):
+    assert main(["export", str(tables.runs.root), str(tmp_path / "public")]) == 0
+    write(tmp_path / "public" / "studies.yaml", "first:\nall: {runs: first/*}\nsome: {runs: ['sec*/000[14]']}")
+    assert "Duplicate" not in tables(tmp_path / "public")
+    assert comparison(tables, "first") == comparison(tables, "all") == ("m", 1, "better")
+    assert comparison(tables, "some") == ("m", 10, "cannot tell")
 
 
 def test_a_typed_option_holds_for_every_study(tables):

@@ -1,15 +1,17 @@
-import copy
 import csv
-import json
+import os
 import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import LEARNS, ROOT, Study, needs, refusal, write
 from made_up import Tables
+
+from cl_sweep.report.scores_csv import read_score_files
 
 HEADER = "stream,method,order,seed,after_task,task,score\n"
 AWKWARD = ["a_b & <c> 50%", "=1+1", "β≤1 $x$", "[x] $y^2$ #1 ~\\z {} |*`", "'=quoted", '_é -- "q"']
@@ -40,25 +42,6 @@ def real(tmp_path_factory):
     return study
 
 
-@pytest.fixture
-def forge(real, tmp_path):
-    """Writes a copy of a real result, with changes at dotted keys."""
-    results = {run.result["method"]: run.result for run in real.finished()}
-
-    def write_copy(name, method="baseline", **changes):
-        result = copy.deepcopy(results[method])
-        for key, value in changes.items():
-            *path, last = key.split(".")
-            target = result
-            for part in path:
-                target = target[int(part) if part.isdigit() else part]
-            target[last] = value
-        return write(tmp_path / "runs" / name / "result.json", json.dumps(result))
-
-    write_copy.root = tmp_path / "runs"
-    return write_copy
-
-
 def test_the_worked_example_and_one_order_shows_no_spread(tables):
     output = tables.csv(HEADER + scores("m"))
     assert "s m 68.33 -7.50 73.33 – 1 1" in output and "± 0.00" not in output
@@ -85,13 +68,12 @@ def test_comparisons_pair_by_order_and_seed(tables):
     assert "s good better +2.20 [+2.11, +2.29] <0.001 1.000 6" in output
     assert "s lonely cannot tell +78.00 – – – 1" in output
     assert (
-        "Missing: lonely on s lacks order 1 seed 2, order 2 seed 1" in output
+        "Missing on s, for lonely: order 1 seed 2, order 2 seed 1" in output
         and "unit of replication is one order with one seed" in output
     )
-    assert "s good better, within the margin +2.20 [+1.95, +2.45] <0.001 0.003 3" in tables.csv(
-        text, "--unit", "order", "--margin", "3"
+    assert "s baseline worse, within the margin -2.20 [-2.45, -1.95] <0.001 0.003 3" in tables.csv(
+        text, "--unit", "order", "--margin", "3", "--baseline", "good", "--measure", "bwt"
     )
-    assert "s baseline worse -2.20" in tables.csv(text, "--baseline", "good", "--measure", "bwt")
 
 
 def test_p_values_are_corrected_over_the_table(tables):
@@ -112,7 +94,7 @@ def test_tasks_that_were_never_learned_are_marked(tables):
     )
 
 
-def test_real_runs_give_every_table_and_figure(tables, real):
+def test_real_runs_give_every_table_and_figure_and_scores_that_can_be_read_back(tables, real, tmp_path):
     output = tables(real.output_dir, "--report")
     results = {run.result["label"]: run.result for run in real.finished()}
     for row in tables.frame("table1").to_dict("records"):
@@ -134,123 +116,45 @@ def test_real_runs_give_every_table_and_figure(tables, real):
 
     tables(real.output_dir)
     assert not (tables.out / "report.html").exists() and not list(tables.out.rglob("*.png"))
-
-
-def test_scores_go_out_and_come_in(tables, real, tmp_path):
-    tables(real.output_dir)
     columns = ["method", "op", "bwt", "learned"]
     before = tables.frame("table1")[columns]
     tables(shutil.copy(tables.out / "scores.csv", tmp_path))
     pd.testing.assert_frame_equal(tables.frame("table1")[columns], before)
 
 
-def test_predictions_are_scored_again(tables, real, tmp_path):
-    run = shutil.copytree(real.finished()[0].path, tmp_path / "runs" / "one")
-    tables(run, "--rescore")
-    assert tables.frame("table1")["op"][0] == pytest.approx(real.finished()[0].result["op"])
-    for path in run.glob("predictions/after-03/*"):
-        path.write_text((json.dumps({"output": "a b", "references": ["a"]}) + "\n") * 12)
-    assert "scored again by rouge_l" in tables(run, "--metric", "rouge_l")
-    assert tables.frame("table1")["op"][0] == pytest.approx(200 / 3)
+def test_unequal_replay_is_flagged(tables):
+    for method, tokens in {"baseline": 1000, "a": 1050, "b": 1051, "c": 900}.items():
+        tables.runs.add(method, 50, cost={kind: {"tokens": tokens, "seconds": 1} for kind in ("replay", "probe")})
+    output = tables.of_runs()
+    assert all(f" {shown}\n" in output for shown in ("+5.0%", "+5.1% !", "-10.0% !"))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"identity.model.fingerprint": "0" * 64},
-        {"identity.train.lr": 1},
-        {"identity.eval.split": "test"},
-        {"provenance.precision": "bf16"},
-        {"identity.protocol_version": 0},
-    ],
-)
-def test_other_settings_are_never_averaged_together(tables, forge, change):
-    forge("a")
-    forge("b", seed=2, **change)
-    titles = {line for line in tables(forge.root).splitlines() if line.startswith("==")}
-    assert len(titles) == 2
-    assert [list(pd.read_csv(path)["runs"]) for path in tables.out.glob("*/table1.csv")] == [[1], [1]]
-
-
-def test_runs_of_several_devices_share_a_row_and_are_named_where_a_pair_mixes_them(tables, forge):
-    for seed, device in enumerate(["H100", "A100", "A100"]):
-        forge(f"a{seed}", seed=seed, **{"provenance.device": device})
-    other = {"identity.method.replay.epochs": 5}
-    forge("b0", seed=0, **other, **{"provenance.device": "H100"})
-    forge("b1", seed=1, **other, **{"provenance.device": "A100"})
-    assert "Several devices" not in tables(forge.root)
-    forge("b2", seed=2, **other, **{"provenance.device": "V100"})
-    assert "Several devices within demo order 1 seed 2: 1 on A100, 1 on V100." in tables(forge.root)
-    assert list(tables.frame("table1")["runs"]) == [3, 3]
-
-
-def test_other_method_settings_or_data_get_rows_of_their_own(tables, forge):
-    forge("a")
-    forge("b", **{"identity.method.replay.closing": True})
-    forge("c", seed=1, **{"identity.tasks.0.checksums": {"train": "edited"}})
-    tables(forge.root)
-    assert tables.frame("table1")[["stream", "method", "runs"]].to_numpy().tolist() == [
-        ["demo", "Replay baseline [replay.closing=false]", 1],
-        ["demo", "Replay baseline [replay.closing=true]", 1],
-        ["demo (version 2)", "Replay baseline [replay.closing=false]", 1],
-    ]
-
-
-@pytest.mark.parametrize(("tokens", "shown"), [(1050, "+5.0%\n"), (1051, "+5.1% !\n"), (900, "-10.0% !\n")])
-def test_unequal_replay_is_flagged(tables, forge, tokens, shown):
-    forge("a", **{"cost.replay.tokens": 1000})
-    forge("b", "gate", **{"cost.replay.tokens": tokens})
-    assert shown in tables(forge.root)
-
-
-def test_damaged_failed_and_duplicate_runs_are_named_and_stop_nothing(tables, forge):
-    forge("good")
-    forge("twin")
-    forge("cut").write_text('{"format_version": 1, "str')
-    forge("list").write_text("[]")
-    forge("newer", format_version=99)
-    forge("ragged", scores=[[1]])
-    forge("holes", scores=[[None] * 3] * 3)
-    forge("text", scores="high")
-    write(forge.root / "failed-0123456789ab" / "config.yaml", "")
-    write(forge.root / "failed-0123456789ab" / "state.json", '{"state": "failed", "detail": "The loss is not finite."}')
-    lines = tables(forge.root, forge.root / "good").splitlines()
+def test_damaged_failed_and_duplicate_runs_are_named_and_stop_nothing(tables):
+    good, twin, cut, empty = (tables.runs.add("m", 50) for _ in range(4))
+    cut.result_path.write_text('{"format_version": 1, "str')
+    empty.result_path.write_text("[]")
+    faults = {twin: "Duplicate", cut: "damaged", empty: "damaged"}
+    faults[tables.runs.add("m", 50, format_version=99)] = "Upgrade"
+    faults[tables.runs.add("m", [[None] * 3] * 3)] = "no score"
+    for damage in (
+        {"stages": ["a"]},
+        {"zero_shot": "high"},
+        {"zero_shot": [1, 2, 300]},
+        {"held_out_scores": {"x": [1]}},
+    ):
+        faults[tables.runs.add("m", 50, **damage)] = "damaged"
+    failed = write(tables.runs.root / "failed-0123456789ab" / "config.yaml", "").parent
+    write(failed / "state.json", '{"state": "failed", "detail": "The loss is not finite."}')
+    lines = tables(tables.runs.root, good.path).splitlines()
     assert list(tables.frame("table1")["runs"]) == [1]
-    for name, words in [
-        ("/twin", "Duplicate"),
-        ("/cut/", "damaged"),
-        ("/list/", "damaged"),
-        ("/newer/", "Upgrade"),
-        ("/ragged", "damaged"),
-        ("/holes", "no score"),
-        ("/text/", "damaged"),
-        ("failed-0123", "not finite"),
-    ]:
-        assert sum(name in line and words in line for line in lines) == 1
+    for path, words in [*((run.path, words) for run, words in faults.items()), (failed.name, "not finite")]:
+        assert sum(str(path) in line and words in line for line in lines) == 1
 
 
-def test_a_score_that_the_commonest_label_would_get_is_not_learned(tables, forge):
-    facts = {
-        f"data.{task}.{key}": value
-        for task in ("animal", "place", "mood")
-        for key, value in (("majority", 62), ("scored", 400))
-    }
-    forge("a", scores=[[66, None, None], [0, 68, None], [0, 0, 90]], **facts)
-    assert "BWT flatters: animal. " in tables(forge.root).replace("\n", " ")
-
-
-def test_scores_on_the_holdout_are_named_and_kept_apart(tables, forge):
-    forge("a")
-    forge("b", **{"identity.eval.split": "holdout"})
-    output = tables(forge.root)
-    assert "dev split" in output and "the holdout of train" in output
-
-
-def test_a_renamed_stream_stays_one_stream(tables, forge):
-    forge("a", stream="before")
-    forge("b", "gate", stream="after")
-    assert "Joined: after" in tables(forge.root)
-    assert list(tables.frame("comparisons")["pairs"]) == [1]
+def test_a_score_that_the_commonest_label_would_get_is_not_learned(tables):
+    facts = {"labels": ["x", "y"], "majority": 62, "scored": 400}
+    tables.runs.add("m", [[66, None, None], [0, 68, None], [0, 0, 90]], data=dict.fromkeys("abc", facts))
+    assert "BWT flatters: a.\n" in tables.of_runs()
 
 
 def test_score_files_are_merged_only_on_request_and_never_across_models(tables, tmp_path):
@@ -264,7 +168,7 @@ def test_score_files_are_merged_only_on_request_and_never_across_models(tables, 
 def test_doubtful_scores_and_names_are_pointed_out(tables):
     square = scores("Метод", rows=((60, 5), (50, 70)))
     output = tables.csv(HEADER + square + scores("fractions", order=2, rows=((0.6,), (0.5, 0.7))))
-    assert all(words in output for words in ("not as fractions", "alphabetical order", "the same sequence", "XeLaTeX"))
+    assert all(words in output for words in ("not as fractions", "alphabetical order", "the same sequence"))
 
 
 def test_published_figures_come_on_request_and_are_labelled(tables):
@@ -277,11 +181,11 @@ def test_published_figures_come_on_request_and_are_labelled(tables):
 
 
 def test_awkward_names_stay_text_in_html_and_spreadsheets(tables, tmp_path):
-    tables.csv(HEADER + "".join(scores(name, stream="<b>$x_") for name in ["baseline", *AWKWARD[:3]]), "--report")
+    tables.csv(HEADER + "".join(scores(name, rows=[[50]], stream="<i>$x_") for name in AWKWARD[:3]), "--report")
     page, texts, tags = HTMLParser(), [], set()
     page.handle_data, page.handle_starttag = texts.append, lambda tag, _: tags.add(tag)
     page.feed((tables.out / "report.html").read_text())
-    assert set(AWKWARD[:3]) <= set(texts) and not tags & {"b", "c", "script", "link"}
+    assert {*AWKWARD[:3], "<i>$x_"} <= set(texts) and not tags & {"i", "c", "script", "link"}
     assert r"| a_b \& \<c\> 50% |" in (tables.out / "table1.md").read_text()
     for path in tables.out.glob("*.csv"):
         cells = {cell for row in csv.reader(path.read_text("utf-8-sig").splitlines()) for cell in row}
@@ -316,29 +220,30 @@ CLEAN = HEADER + scores("007", rows=((60.5,), (80, 70)))
     "text",
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace(",", ";").replace("60.5", "60,5"),
-        CLEAN.replace(",", "\t"),
         CLEAN.replace("s,007,1,42,b,a", "S\u00a0,007,1,42,B,\uff41"),
-        "Results, final\n\n"
-        + CLEAN.replace("after_task", " After Task ").replace("score", "SCORE,notes")
-        + "\n,,,,,,\n",
-        CLEAN.replace(",42,", ",42.0,").replace("80\n", "80%\n"),
+        CLEAN.replace("after_task", " After Task ").replace("score", "SCORE,notes") + "\n,,,,,,\n",
+        CLEAN.replace(",42,", ",42.0,"),
         CLEAN + "s,007,1,42,a,b,NA\n" + CLEAN.splitlines()[1],
     ],
 )
-def test_a_scores_file_as_people_save_it(tables, text):
-    assert tables.csv(text) == tables.csv(CLEAN)
-    assert "s,007,1,42,a,a,60.5" in (tables.out / "scores.csv").read_text()
+def test_a_scores_file_as_people_save_it(tmp_path, text):
+    [run], problems = read_score_files([write(tmp_path / "scores.csv", text)], "utf-8")
+    assert (run.stream, run.label, run.seed, run.tasks, problems) == ("s", "007", "42", ("a", "b"), [])
+    np.testing.assert_equal(run.scores[1:], [[60.5, np.nan], [80, 70]])
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (CLEAN.replace("seed,", ""), "has the columns stream, method"),
+        (CLEAN.replace("seed,", "run,"), "the column 'seed' once"),
+        (CLEAN.replace("score", "score,Score"), "the column 'score' once"),
+        (CLEAN.replace(",", ";"), "commas between its cells"),
+        ("Results\n" + CLEAN, "in its first row"),
+        ("", "in its first row"),
         (HEADER, "no scores"),
-        (CLEAN.replace("80", "high"), "row 3: the score 'high'"),
-        (CLEAN.replace("80", "800"), "row 3: the score '800'"),
-        (CLEAN.replace("60.5", "60,5"), "row 2: 8 cells"),
+        (CLEAN.replace("80", "high"), "row 3: the score is not"),
+        (CLEAN.replace("80", "800"), "row 3: the score is not"),
+        (CLEAN.replace("60.5", "60,5"), "line 2, saw 8"),
         (CLEAN.replace("b,a", ",a"), "row 3: 'after_task' is empty"),
         (CLEAN + "s,007,1,42,a,a,1\n", "row 5: a second, different score"),
         (CLEAN.replace("007", "é").encode("cp1252"), "--encoding cp1252"),
@@ -381,10 +286,13 @@ def test_bad_arguments(tmp_path, capsys, monkeypatch, arguments, words):
     assert words in refusal(capsys, ["tables", *arguments])
 
 
-def test_make_tables_reads_outputs_by_default_even_in_an_ascii_locale(real, tmp_path, monkeypatch):
+def test_make_tables_reads_outputs_by_default_in_an_ascii_locale_and_without_a_reader(real, tmp_path, monkeypatch):
     shutil.copytree(real.output_dir, tmp_path / "outputs")
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    done = subprocess.run(
-        [sys.executable, ROOT / "analysis" / "make_tables.py"], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
-    assert "Combined gate" in done.stdout and (tmp_path / "outputs" / "tables" / "table1.tex").is_file()
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, ROOT / "analysis" / "make_tables.py"]
+    ended = subprocess.run(words, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert "KL λ=2" in (tmp_path / "outputs" / "tables" / "table1.md").read_text(encoding="utf-8")

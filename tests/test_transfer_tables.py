@@ -37,7 +37,7 @@ def test_per_task_transfer_needs_no_more_of_the_matrix_and_only_uses_the_same_se
     tables.runs.add("m", 10, seed=7)
     tables.runs.add("per_task", [[60, None, None], [60, 72, None], [60, 72, 85]])
     output = tables.of_runs()
-    assert "s m (1 of its 2 runs) 1.00 1" in output and "s m – 2" in output and "zero-shot" not in output
+    assert "s m (1 of its 2 runs) 1.00 1" in output and "s m – 2" in output and "FWT, zero-shot" not in output
     tables.runs.add("per_task", 50, settings={"method.rank": 2})
     assert "No forward transfer against per-task for m" in tables.of_runs()
 
@@ -101,10 +101,3 @@ def test_all_of_it_goes_out_and_comes_in_as_scores(tables):
     assert "Left out" not in tables.csv(before[0])
     assert list(map(tables.text, names)) == before
     assert tables.rows("transfer", "fwt", "fwt_raw", "fwt_per_task")[-1] == [1.5, 36.5, 0]
-
-
-@pytest.mark.parametrize("damage", [{"zero_shot": [1]}, {"held_out_scores": {"x": [1, 2]}}, {"zero_shot": [1, 2, 300]}])
-def test_a_run_with_damaged_scores_of_these_kinds_is_left_out(tables, damage):
-    tables.runs.add("m", 50)
-    tables.runs.add("damaged", 50, **damage)
-    assert "is damaged" in tables.of_runs() and tables.rows("table1", "method") == [["m"]]

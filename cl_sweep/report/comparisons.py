@@ -1,22 +1,24 @@
-"""Paired comparisons: each method against a baseline, and each control against its reference."""
+"""Paired comparisons: each method against a baseline, each control against its reference, and each against the best."""
 
-import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.json
 
 from cl_sweep.errors import UserError
 from cl_sweep.report.clock_study import BASELINE, BASELINE_LABEL
-from cl_sweep.report.collect import bunch, listed
-from cl_sweep.report.groups import Group
-from cl_sweep.report.names import folded
-from cl_sweep.report.pairing import Paired, pair_up
-from cl_sweep.report.power import detectable_difference, more_pairs_needed
-from cl_sweep.report.rows import Row
-from cl_sweep.report.statistics import LEVEL, PairedTest, holm, verdict
-from cl_sweep.report.tuning import method_key, training_key
+from cl_sweep.report.grouping import Group
+from cl_sweep.report.runs import ROW, Pair, folded, listed, records
+from cl_sweep.report.statistics import LEVEL, PairedTest, holm, paired_test, split_variance, verdict
 
-TOKEN_TOLERANCE = 0.05
+TRIAL = ["order", "seed"]
+# Arrow reads the predictions, since a sweep has millions of them.
+ONLY_SCORES = pyarrow.json.ParseOptions(pyarrow.schema({"score": "float64"}), unexpected_field_behavior="ignore")
 
 
 @dataclass(frozen=True)
@@ -24,104 +26,135 @@ class Question:
     baseline: str | None  # None: the replay baseline, if it is there
     measure: str
     margin: float
-    unit: str
+    unit: str  # of replication: a "pair" of runs, or all pairs of an "order"
 
 
-@dataclass(frozen=True)
-class Comparison:
-    row: Row
-    against: Row
-    question: Question
-    paired: Paired
-    test: PairedTest
-    p_holm: float
-    p_equivalent_holm: float
-    level: float  # that the smallest p value of its table has to pass
-
-    @property
-    def verdict(self) -> str:
-        return verdict(self.test.mean, self.p_holm, self.p_equivalent_holm)
-
-    @property
-    def detectable(self) -> float:
-        return detectable_difference(self.test, self.level)
-
-    @property
-    def more_needed(self) -> float:
-        return more_pairs_needed(self.test, self.question.margin, self.level)
-
-    @property
-    def replayed_tokens_change(self) -> float:
-        pairs = self.paired.pairs
-        if not pairs:
-            return math.nan
-        ours, theirs = (sum(pair[side].costs.get("replay_tokens", math.nan) for pair in pairs) for side in (0, 1))
-        if theirs == 0:
-            return math.inf if ours else 0.0
-        return ours / theirs - 1
-
-    @property
-    def has_unequal_replay(self) -> bool:
-        return round(abs(self.replayed_tokens_change), 12) > TOKEN_TOLERANCE
-
-
-def baseline_rows(group: Group, wanted: str | None) -> list[Row]:
+def baseline_rows(group: Group, wanted: str | None) -> list[Any]:
     """The rows that a label, or else a method's name, stands for. Its case counts only where that tells rows apart."""
     label, name = (wanted, wanted) if wanted else (BASELINE_LABEL, BASELINE)
     return (
         [row for row in group.rows if row.label == label]
-        or [row for row in group.rows if row.first.method == name]
-        or [row for row in group.rows if folded(row.label) == folded(label) or folded(row.first.method) == folded(name)]
+        or [row for row in group.rows if row.method == name]
+        or [row for row in group.rows if folded(row.label) == folded(label) or folded(row.method) == folded(name)]
     )
 
 
-def against_baseline(group: Group, question: Question) -> list[Comparison]:
-    baselines = baseline_rows(group, question.baseline)
+def baseline_pairs(group: Group, wanted: str | None) -> list[Pair]:
+    baselines = baseline_rows(group, wanted)
     choices = listed(f"'{row.label}'" for row in baselines)
-    if len({method_key(row.first) for row in baselines}) > 1:
-        if question.baseline:
-            raise UserError(f"--baseline {question.baseline} could be any of {choices}. Give one of these.")
+    if len({row.method_settings for row in baselines}) > 1:
+        if wanted:
+            raise UserError(f"--baseline {wanted} could be any of {choices}. Give one of these.")
         group.problems.append(f"No comparison: choose the baseline with --baseline from {choices}.")
         return []
     # In a sweep over training settings, each row meets the baseline that was trained as it was.
-    is_swept = len({row.label for row in baselines}) > 1
-
-    def place(row: Row) -> tuple[str, str]:
-        return row.stream, training_key(row.first) if is_swept else ""
-
-    at = {place(row): row for row in baselines}
-    streams = {row.stream for row in baselines}
-    if alone := [row.label for row in group.rows if row.stream in streams and place(row) not in at]:
-        group.problems.append(
-            f"No comparison for {listed(alone, '; ')}: the baseline has several training settings, and not theirs. "
-            f"Choose one with --baseline from {choices}."
-        )
-    return _compare([(row, at[place(row)]) for row in group.rows if at.get(place(row), row) is not row], question)
+    is_swept, pairs, alone = len({row.label for row in baselines}) > 1, [], []
+    for row in group.rows:
+        on_stream = [other for other in baselines if other.stream == row.stream]
+        fitting = [other for other in on_stream if other.training == row.training or not is_swept]
+        pairs += [(row.stream, row.label, other.label) for other in fitting if other.label != row.label]
+        alone += [row.label] if on_stream and not fitting else []
+    if alone:
+        group.problems.append(f"No comparison for {listed(alone, '; ')}: choose a --baseline from {choices}.")
+    return pairs
 
 
-def against_references(group: Group, question: Question) -> list[Comparison]:
+def control_pairs(group: Group) -> list[Pair]:
     """A control's passes are those of the reference that was trained as the control was."""
-    rows = bunch(group.rows, lambda row: (row.stream, training_key(row.first), method_key(row.first)))
-    pairs = [
-        (row, reference)
-        for row in group.rows
-        if (match := row.first.method_settings.get("match"))
-        for reference in rows.get((row.stream, training_key(row.first), json.dumps(match, sort_keys=True)), ())
-    ]
-    return _compare(pairs, question)
+    labels = {(row.stream, row.training, row.method_settings): row.label for row in group.rows}
+    found = [(row, labels.get((row.stream, row.training, row.reference))) for row in group.rows]
+    return [(row.stream, row.label, reference) for row, reference in found if reference]
 
 
-def _compare(pairs: Sequence[tuple[Row, Row]], question: Question) -> list[Comparison]:
-    paired = [pair_up(row, other, question.measure, question.unit) for row, other in pairs]
-    tests = [each.test(question.margin) for each in paired]
-    p_values, p_equivalent = holm([test.p for test in tests]), holm([test.p_equivalent for test in tests])
-    level = LEVEL / max(1, sum(not math.isnan(test.p) for test in tests))
-    return [
-        Comparison(row, other, question, paired[at], tests[at], p_values[at], p_equivalent[at], level)
-        for at, (row, other) in enumerate(pairs)
-    ]
+def _units(differences: Any, unit: str) -> tuple[Any, list[float]]:
+    """With their weights: each order counts equally however many seeds it has, as in the tables of means."""
+    units = differences.groupby("order").mean() if unit == "order" else differences
+    orders = list(units.index.get_level_values("order"))
+    units_in = Counter(orders)
+    return units, [1 / (len(units_in) * units_in[order]) for order in orders]
 
 
-def baseline_name(comparisons: Sequence[Comparison]) -> str:
-    labels = list(dict.fromkeys(comparison.against.label for comparison in comparisons))
-    return labels[0] if len(labels) == 1 else f"{labels[0].partition(' [')[0]} with the same training settings"
+def _test(differences: pd.Series, unit: str, margin: float) -> PairedTest:
+    units, weights = _units(differences, unit)
+    return paired_test(list(units), margin, weights)
+
+
+def compare(runs: pd.DataFrame, pairs: Sequence[Pair], question: Question) -> pd.DataFrame:
+    """A row for each pair. Its p values are corrected over them all."""
+    scores, tokens = (runs.pivot(index=TRIAL, columns=ROW, values=key) for key in (question.measure, "replay_tokens"))
+    asked = {"measure": question.measure, "unit": question.unit, "margin": question.margin}
+    rows, tests = [], []
+    for stream, label, against in pairs:
+        differences = (scores[stream, label] - scores[stream, against]).dropna()
+        tests.append(_test(differences, question.unit, question.margin))
+        ours, theirs = (tokens[stream, name][differences.index].sum(min_count=1) for name in (label, against))
+        change = ours / theirs - 1 if theirs else math.inf if ours else 0.0
+        row = {"stream": stream, "method": label, "against": against, "paired_runs": len(differences)}
+        rows.append(row | asked | asdict(tests[-1]) | {"replayed_tokens_change": change})
+    p, p_equivalent = holm([test.p for test in tests]), holm([test.p_equivalent for test in tests])
+    level = LEVEL / max(1, sum(not math.isnan(test.p) for test in tests))  # that the smallest p value has to pass
+    for row, test, *corrected in zip(rows, tests, p, p_equivalent, strict=True):
+        row["p_holm"], row["p_equivalent_holm"] = corrected
+        row |= {"verdict": verdict(test.difference, *corrected), "level": level}
+        for suffix, at_level in (("", level), ("_uncorrected", LEVEL)):
+            row[f"detectable{suffix}"] = test.detectable(at_level)
+            row[f"more_pairs{suffix}"] = test.more_pairs(question.margin, at_level)
+    return pd.DataFrame(rows)
+
+
+def rank(runs: pd.DataFrame, means: pd.DataFrame, margin: float, tested: Sequence[Any]) -> pd.Series:
+    """Marks the "best" of the `means` in each column of a table, and each "tie" that cannot be told apart from it.
+
+    Where one of the `tested` comparisons has the same runs, its p value holds here too.
+    """
+    column = ["stream", "block", "place"]
+    of_column, marks = runs.groupby(column)[[*TRIAL, "label", "value"]], pd.Series("", means.index)
+    known = {(it.stream, it.measure, it.paired_runs, *sorted([it.method, it.against])): it.p_holm for it in tested}
+    for key, ranked in means[(means["advantage"] == "") & means["value"].notna()].groupby(column):
+        best, *others = sorted(records(ranked), key=lambda row: -row.value)
+        values = of_column.get_group(key).pivot(index=TRIAL, columns="label", values="value")
+        differences = [values[row.label] - values[best.label] for row in others]
+        for row, p in zip(others, holm([_test(own, best.unit, margin).p for own in differences]), strict=True):
+            is_lower = known.get((row.stream, row.measure, row.runs, *sorted([row.label, best.label])), p) < LEVEL
+            marks[best.Index] = "best"
+            marks[row.Index] = "best" if f"{row.value:z.2f}" == f"{best.value:z.2f}" else "" if is_lower else "tie"
+    return marks
+
+
+def variances(group: Group, tests: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """For each comparison that has two units, and the predictions of all its runs."""
+    for test in records(tests) if group.runs["has_predictions"].any() else ():
+        runs = group.runs[group.runs["stream"] == test.stream].dropna(subset=test.measure).set_index(TRIAL)
+        ours, theirs = runs[runs["label"] == test.method].align(runs[runs["label"] == test.against], "inner", axis=0)
+        if test.pairs < 2 or not (ours["has_predictions"].all() and theirs["has_predictions"].all()):
+            continue
+        tables = []
+        try:
+            for task in ours["tasks"].iloc[0]:
+                shares = np.array([[_shares(run, task, test.measure) for run in records(it)] for it in (ours, theirs)])
+                units, weights = _units(pd.DataFrame(shares[0] - shares[1], ours.index), test.unit)
+                tables.append(units.to_numpy())
+        except (OSError, ValueError):
+            group.problems.append(f"No variance for {test.method}: predictions are damaged, or by another metric.")
+            continue
+        if all(table.shape[1] > 1 for table in tables):
+            row = {key: getattr(test, key) for key in ("stream", "method", "against", "measure", "difference", "pairs")}
+            yield row | dict(zip(["variance_examples", "variance_seeds"], split_variance(tables, weights), strict=True))
+
+
+def _shares(run: Any, task: str, measure: str) -> np.ndarray:
+    """What each example of a task adds to the run's measure, so that the tasks' means add up to it."""
+    at, last = run.tasks.index(task), len(run.stages) - 1
+
+    def scores(stage: int) -> np.ndarray:
+        found = pyarrow.json.read_json(run.folder.predictions_path(stage, at, task), parse_options=ONLY_SCORES)
+        if not math.isclose(found["score"].to_numpy().mean(), run.scores[stage + 1, at], abs_tol=1e-6):
+            raise ValueError("the predictions do not give the score")
+        return found["score"].to_numpy()
+
+    if measure == "op":
+        return scores(last) / len(run.tasks)
+    if measure == "bwt":
+        return (scores(last) - scores(at)) / last
+    # The untrained model's scores are the same for both methods, and drop out. The first task has no part in FWT.
+    return scores(at - 1) / last if at else 0 * scores(last)

@@ -1,4 +1,4 @@
-"""Finished runs as one DataFrame, with a column for each setting in which they differ."""
+"""The DataFrame that users get in Python, with a column for each setting in which their runs differ."""
 
 import json
 import warnings
@@ -8,91 +8,57 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from cl_sweep.report.collect import bunch, flattened
-from cl_sweep.report.finished import Run
-from cl_sweep.report.folders import read_folders
+from cl_sweep.report.reading import read_folders
+from cl_sweep.report.runs import as_frame, records
+from cl_sweep.store.differences import differing_keys, flatten
 from cl_sweep.store.folder import RunFolder
 
-COLUMNS = ("stream", "method", "order", "seed", "op", "bwt", "folder", "label")
+COLUMNS = ["stream", "method", "order", "seed", "op", "bwt", "folder", "label"]
 # The sections of a config that can change a result, beside those that have a column in any case.
-SECTIONS = (
-    "model",
-    "lora",
-    "data",
-    "train",
-    "eval",
-    "memory",
-    "replay",
-    "clock",
-    "probe",
-    "ema",
-    "lambda",
-    "method",
-    "schedule",
-)
+COMMON_SECTIONS = ("model", "lora", "data", "train", "eval")
+METHODS_SECTIONS = ("memory", "replay", "clock", "probe", "ema", "lambda", "method", "schedule")
 NO_SETTINGS = ("method.name", "method.label", "schedule.name", "schedule.label", "data.mirror", "data.cache_dir")
 
 
 def results_frame(folders: Sequence[RunFolder]) -> pd.DataFrame:
-    runs, problems = read_folders(folders)
-    for first, *others in bunch(runs, lambda run: run.hash).values():
-        problems += [
-            f"Duplicate: {other.source} is the same run as {first.source}. Each has a row." for other in others
-        ]
+    found, problems = read_folders(folders)
+    sources: dict[str, str] = {}
+    for run in found:
+        if (first := sources.setdefault(run.hash, run.source)) != run.source:
+            problems.append(f"Duplicate: {run.source} is the same run as {first}. Each has a row.")
     for problem in problems:
         warnings.warn(problem, stacklevel=3)
-    frame = pd.DataFrame(map(_row, runs), columns=list(COLUMNS)).astype({"op": float, "bwt": float})
-    if any(run.measured["fwt"] is not None for run in runs):
-        frame["fwt"] = pd.Series([run.measured["fwt"] for run in runs], dtype=float)
-    settings = list(map(_settings, runs))
-    for key in _swept_keys(runs, settings):
-        frame[key] = [values.get(key) for values in settings]
-    if any(run.tags for run in runs):
-        frame["tags"] = [run.tags for run in runs]
-    return frame
+    if not found:
+        return pd.DataFrame(columns=COLUMNS).astype({"op": float, "bwt": float})
+
+    runs = as_frame(found)
+    frame = runs.assign(folder=runs["source"])[COLUMNS].astype({"order": int, "seed": int})
+    if runs["fwt"].notna().any():
+        frame["fwt"] = runs["fwt"]
+    settings = [_settings(run) for run in records(runs)]
+    # Such a key mostly repeats another, as method.schedule.mixer.weight does lambda. It has to tell runs apart.
+    keys = differing_keys(settings)
+    deep = [key for key in keys if key.count(".") > 1 or key.endswith(("._target_", ".path", ".fingerprint"))]
+    shown = [key for key in keys if key not in deep and (key != "schedule" or runs["is_combined"].any())]
+    for key in deep:
+        alike = runs.groupby(["method", pd.Series([repr(list(map(own.get, shown))) for own in settings])])
+        if any(key in differing_keys([settings[at] for at in members.index]) for _, members in alike):
+            shown.append(key)
+    frame = frame.join(pd.DataFrame(settings, columns=shown))
+    return frame.assign(tags=runs["tags"]) if any(runs["tags"]) else frame
 
 
-def _row(run: Run) -> tuple[Any, ...]:
-    measures = run.measured
-    return run.stream, run.method, int(run.order), int(run.seed), measures["op"], measures["bwt"], run.source, run.label
-
-
-def _settings(run: Run) -> dict[str, Any]:
-    assert run.folder is not None
+def _settings(run: Any) -> dict[str, Any]:
     try:
         config = dict(yaml.safe_load(run.folder.config_path.read_bytes()))
     except (OSError, yaml.YAMLError, TypeError, ValueError):  # an exported run has its identity only
-        method = dict(run.method_settings)
-        config = run.setting | {"method": method.pop("algorithm", {}) | method, "lambda": run.schedule.get("lambda")}
-    keys = flattened({name: config[name] for name in SECTIONS if config.get(name) is not None})
-    values = {".".join(map(str, path)): value for path, value in keys.items()}
-    own_schedule = run.method if "schedule" in run.method_settings else "none"
-    groups = {"schedule": run.added_schedule or own_schedule, "model": run.model, "recipe": run.recipe}
-    if "cue" in run.schedule:
-        groups["cue"] = run.schedule["cue"]
-    return groups | {
-        key: tuple(value) if isinstance(value, list) else value  # so that pandas can group by it
-        for key, value in values.items()
-        if key not in NO_SETTINGS
-    }
-
-
-def _swept_keys(runs: Sequence[Run], settings: Sequence[dict[str, Any]]) -> list[str]:
-    def differs(key: str, among: Sequence[int]) -> bool:
-        return len({json.dumps(settings[at][key], default=str) for at in among if key in settings[at]}) > 1
-
-    everywhere = dict.fromkeys(key for values in settings for key in values)
-    varying = [key for key in everywhere if differs(key, range(len(runs)))]
-    if "schedule" in varying and not any(run.added_schedule for run in runs):
-        varying.remove("schedule")  # it would repeat `method`
-    chosen = [key for key in varying if not _may_repeat_another(key)]
-    for key in filter(_may_repeat_another, varying):
-        alike = bunch(range(len(runs)), lambda at: repr([runs[at].method, *map(settings[at].get, chosen)]))
-        if any(differs(key, among) for among in alike.values()):
-            chosen.append(key)
-    return chosen
-
-
-def _may_repeat_another(key: str) -> bool:
-    """method.schedule.mixer.weight, for one, is lambda again. Such a key is shown only if it tells runs apart."""
-    return key.count(".") > 1 or key.endswith(("._target_", ".path", ".fingerprint"))
+        method = json.loads(run.method_settings)
+        config = json.loads(run.setting) | json.loads(run.training) | {"lambda": run.summary.get("lambda")}
+        config["method"] = method.pop("algorithm", {}) | method
+    values = {"schedule": run.schedule or "none", "model": run.model, "recipe": run.recipe}
+    values |= {"cue": run.summary["cue"]} if "cue" in run.summary else {}
+    for key, value in flatten(config).items():
+        is_set = value is not None or "." in key
+        if is_set and key.partition(".")[0] in (*COMMON_SECTIONS, *METHODS_SECTIONS) and key not in NO_SETTINGS:
+            values[key] = tuple(value) if isinstance(value, list) else value  # so that pandas can group by it
+    return values

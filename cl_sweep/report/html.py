@@ -1,55 +1,66 @@
-"""report.html: the findings, then every table and figure, in one file that needs no other."""
+"""report.html, which holds every table and figure and needs no other file, and the figures as files of their own."""
 
+import html
+import io
+import warnings
 from base64 import b64encode
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from itertools import cycle
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
 
-from cl_sweep.console import counted
-from cl_sweep.report.figures.draw import Picture
-from cl_sweep.report.findings import findings
-from cl_sweep.report.folders import RUN_WARNING
-from cl_sweep.report.sections import Section
-
-
-@dataclass
-class Chapter:
-    section: Section
-    findings: dict[str, list[str]]
-    opening: dict[str, Picture]  # by stream
-    pictures: list[Picture]  # all others
+from cl_sweep.report import figures
+from cl_sweep.report.output import Section
+from cl_sweep.report.runs import records
+from cl_sweep.report.timing.figures import lambda_figure, trace_figures
+from cl_sweep.store.folder import slug
 
 
-def as_html(sections: Sequence[Section], pictures: Sequence[Sequence[Picture]], problems: Sequence[str]) -> str:
-    templates = Environment(
-        loader=PackageLoader("cl_sweep.report", "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"base64": lambda content: b64encode(content).decode(), "counted": counted}
-    chapters = sorted(map(_chapter, sections, pictures), key=_place)
-    return templates.get_template("report.html").render(
-        chapters=chapters,
-        warnings=[line for line in problems if line.startswith(RUN_WARNING)],
-        left_out=sum(line.startswith("Left out") for line in problems),
-        problems=[line for line in problems if not line.startswith(RUN_WARNING)],
-    )
+def report_files(sections: Sequence[Section], problems: Sequence[str]) -> dict[str, bytes]:
+    """Drawing may add to a group's problems, so it comes before they are shown."""
+    labels = dict.fromkeys(label for section in sections for label in section.group.runs["label"])
+    # The number of markers shares no factor with that of the colours, so a pair takes long to come round.
+    styles = zip(labels, cycle(figures.COLOURS), cycle("osD^vPX<>"))
+    looks = {label: {"color": colour, "marker": marker} for label, colour, marker in styles}
+    files, chapters = dict[str, bytes](), []
+    with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        # The largest first, but a tuning's grid after all results.
+        for section in sorted(sections, key=lambda it: (it.group.runs["on_holdout"].any(), -len(it.group.runs))):
+            pictures = []
+            for number, stream in enumerate(section.group.runs["stream"].unique(), 1):
+                for name, title, caption, figure in draw(section, stream, looks):
+                    stem, images = f"{section.folder}figures/{number}-{slug(stream)}-{name}", _saved(figure)
+                    files |= {f"{stem}.{kind}": content for kind, content in images.items()}
+                    png = b64encode(images["png"]).decode()
+                    pictures.append({"stream": stream, "title": title, "caption": caption, "png": png})
+            chapters.append((section, records(section.tests), pictures))
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("cl_sweep.report", "."), autoescape=True)
+    templates.globals["escape"] = html.escape
+    page = templates.get_template("report.html").render(chapters=chapters, problems=problems)
+    return files | {"report.html": page.encode()}
 
 
-def _place(chapter: Chapter) -> tuple[bool, int]:
-    """The largest first, but a tuning's grid after all results."""
-    runs = chapter.section.group.runs
-    return runs[0].setting.get("eval", {}).get("split") == "holdout", -len(runs)
+def draw(section: Section, stream: str, looks: figures.Looks) -> Iterator[figures.Drawn]:
+    runs, blocks, tests = section.group.runs, section.blocks, section.tests
+    runs = runs[runs["stream"] == stream]
+    if not tests.empty:
+        yield from figures.differences(tests[tests["stream"] == stream], looks)
+    yield from figures.scores_by_method(blocks[blocks["stream"] == stream], looks)
+    yield from figures.curves(runs, looks)
+    yield from figures.task_figures(runs)
+    yield from trace_figures(runs, section.group.problems)
+    yield from lambda_figure(runs, looks)
+    yield from figures.cost(runs, looks)
 
 
-def _chapter(section: Section, pictures: Sequence[Picture]) -> Chapter:
-    """A stream opens with its differences or, without a baseline, with its methods side by side."""
-    opening: dict[str, Picture] = {}
-    for picture in pictures:
-        if picture.kind in ("differences", "methods"):
-            opening.setdefault(picture.stream, picture)
-    others = [picture for picture in pictures if opening.get(picture.stream) is not picture]
-    return Chapter(section, findings(section), opening, others)
+def _saved(figure: Figure) -> dict[str, bytes]:
+    """As PNG and PDF. Both are cut to all that is drawn, so that no name or legend is clipped."""
+    figure.draw_without_rendering()  # the layout takes most of the time, so it is made once
+    figure.set_layout_engine("none")
+    box, files = figure.get_tightbbox().padded(0.1), {"png": io.BytesIO(), "pdf": io.BytesIO()}
+    for kind, file in files.items():
+        figure.savefig(file, format=kind, dpi=150, bbox_inches=box, metadata={"CreationDate": None})
+    return {kind: file.getvalue() for kind, file in files.items()}

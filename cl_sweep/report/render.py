@@ -1,15 +1,16 @@
-"""A table as text, Markdown, LaTeX or CSV. In each of them, a user's names stay text."""
+"""A table, and its forms as text, Markdown, LaTeX and CSV. In each of them, a user's names stay text."""
 
+import math
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import pandas as pd
 
 from cl_sweep.console import aligned
-from cl_sweep.report.table import Table
 
-NOTE_WIDTH = 110
+NO_VALUE = "–"
 # A spreadsheet would run such a cell as a formula. Apostrophes in front count too, so that guarding can be undone.
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
@@ -34,121 +35,75 @@ LATEX = {
     "Δ": r"$\Delta$",
     **{letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθκλμνξπρστφχψω", GREEK.split(), strict=True)},
 }
-TO_LATEX = str.maketrans(LATEX)
+LATEX_PREAMBLE = r"""\documentclass{article}
+\usepackage{iftex}
+\ifPDFTeX\usepackage[T1]{fontenc}\else\usepackage{fontspec}\fi
+\usepackage[margin=2cm]{geometry}
+\usepackage{booktabs,graphicx}
+\begin{document}"""
+
+
+@dataclass
+class Table:
+    name: str  # of its files
+    title: str
+    values: pd.DataFrame  # unrounded, for the CSV file
+    cells: pd.DataFrame  # as shown
+    text_columns: int  # on the left; the others hold numbers
+    notes: list[str]
+    headings: list[str] = field(default_factory=list)  # if there are any, the one under which each row stands
+    marks: dict[tuple[int, int], str] = field(default_factory=dict)  # "best" or "tie", by row and column
+
+    @property
+    def header(self) -> list[list[str]]:
+        """A row of titles for each level of the columns."""
+        return self.cells.columns.to_frame().to_numpy().T.tolist()
+
+    def rows(self, escape: Callable[[str], str], best: str, tie: str) -> Iterator[tuple[str, list[str]]]:
+        """The heading that begins at each row, if any, and its cells. `best` and `tie` are formats for marked ones."""
+        forms, headings = {"best": best, "tie": tie, "": "{}"}, self.headings or [""] * len(self.cells)
+        for row, cells in enumerate(self.cells.to_numpy()):
+            heading = "" if row and headings[row] == headings[row - 1] else escape(headings[row])
+            yield heading, [forms[self.marks.get((row, at), "")].format(escape(cell)) for at, cell in enumerate(cells)]
+
+    def notes_with_legend(self, best: str, tie: str) -> list[str]:
+        legend = (
+            f"{best} marks the highest mean of a column. {tie} marks a tie with it: a Holm-corrected paired t-test "
+            "shows no difference, or the runs allow no test."
+        )
+        return [*self.notes, legend] if self.marks else self.notes
+
+
+def number(value: float, digits: int = 2, sign: str = "") -> str:
+    return NO_VALUE if math.isnan(value) else f"{value:{sign}z,.{digits}f}"
+
+
+def count(value: float) -> str:
+    """A mean of whole numbers: 9, or 9.3."""
+    return number(value, 1).removesuffix(".0")
+
+
+def with_spread(rows: pd.DataFrame, measure: str) -> pd.Series:
+    return rows[measure].map(number) + (" ± " + rows[f"{measure}_std"].map(number)).replace(f" ± {NO_VALUE}", "")
 
 
 def as_text(table: Table) -> str:
-    above = [table.spanners, table.header] if table.spanners else [table.header]
-    lines = aligned([*above, *_marked(table, table.rows, best="* {}", tie="~ {}")], table.text_columns)
-    header, rows = lines[: len(above)], lines[len(above) :]
-    body = _with_headings(table, rows, lambda heading, at: f"\n{heading}:" if at else f"{heading}:")
-    notes = [line for note in table.notes_with_marks("A *", "A ~") for line in textwrap.wrap(note, NOTE_WIDTH)]
+    headings, rows = zip(*table.rows(str, best="* {}", tie="~ {}"), strict=True)
+    lines = aligned([*table.header, *rows], table.text_columns)
+    header, body = lines[: -len(rows)], lines[-len(rows) :]
+    body = [f"{heading}:\n{line}" if heading else line for heading, line in zip(headings, body, strict=True)]
+    notes = [textwrap.fill(note, 110) for note in table.notes_with_legend("A *", "A ~")]
     return "\n".join([table.title, *header, "-" * len(header[-1]), *body, *notes])
 
 
 def as_markdown(table: Table, setting: str) -> str:
-    def line(cells: list[str]) -> str:
-        return "| " + " | ".join(cells) + " |"
-
-    spanners = table.spanners or [""] * len(table.header)
-    header = [_markdown(f"{spanner} {title}") for spanner, title in zip(spanners, table.header, strict=True)]
-    rule = "|" + "|".join(":---" if at < table.text_columns else "---:" for at in range(len(header))) + "|"
-    cells = _marked(table, [list(map(_markdown, row)) for row in table.rows], best="**{}**", tie="*{}*")
-    rest = [""] * (len(header) - 1)
-    rows = _with_headings(table, list(map(line, cells)), lambda heading, _: line([f"*{_markdown(heading)}*", *rest]))
-    notes = map(_markdown, table.notes_with_marks("Bold", "Italic type"))
-    body = "\n".join([line(header), rule, *rows])
+    header = [_markdown(" ".join(titles)) for titles in zip(*table.header, strict=True)]
+    rows = [header, [":---" if at < table.text_columns else "---:" for at in range(len(header))]]
+    for heading, cells in table.rows(_markdown, best="**{}**", tie="*{}*"):
+        rows += [[f"*{heading}*", *[""] * (len(header) - 1)], cells] if heading else [cells]
+    body = "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+    notes = map(_markdown, table.notes_with_legend("Bold", "Italic type"))
     return "\n\n".join([f"### {_markdown(table.title)}", _markdown(setting), body, *notes]) + "\n"
-
-
-def as_latex(table: Table, setting: str) -> str:
-    def escaped(cells: list[str]) -> list[str]:
-        texts, numbers = cells[: table.text_columns], cells[table.text_columns :]
-        return [*map(_latex, texts), *(_latex(cell).replace("-{}", "$-$") for cell in numbers)]
-
-    def heading_lines(heading: str, at: int) -> str:
-        line = rf"\multicolumn{{{len(table.header)}}}{{l}}{{\emph{{{_latex(heading)}}}}} \\"
-        return f"\\midrule\n{line}" if at else line
-
-    columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
-    notes = table.notes_with_marks("Bold", "Underlining")
-    caption = " ".join([f"{table.title.removeprefix('Table 1: ')} ({setting}).", *notes])
-    cells = _marked(table, list(map(escaped, table.rows)), best=r"\textbf{{\boldmath {}}}", tie=r"\underline{{{}}}")
-    lines = [
-        "% Needs the packages booktabs and graphicx, and T1 font encoding.",
-        r"\begin{table}[htbp]",
-        r"\centering",
-        rf"\caption{{{_latex(caption[0].upper() + caption[1:])}}}",
-        r"\smallskip",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        *_latex_spanners(table),
-        _latex_row(list(map(_latex, table.header))),
-        r"\midrule",
-        *_with_headings(table, list(map(_latex_row, cells)), heading_lines),
-        r"\bottomrule",
-        r"\end{tabular}}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _latex_row(cells: list[str]) -> str:
-    return " & ".join(cells) + r" \\"
-
-
-def _latex_spanners(table: Table) -> list[str]:
-    cells, rules, start = [], [], 1
-    for title, width in table.spans():
-        cells.append(rf"\multicolumn{{{width}}}{{c}}{{{_latex(title)}}}")
-        if title:
-            rules.append(rf"\cmidrule(lr){{{start}-{start + width - 1}}}")
-        start += width
-    return [_latex_row(cells), " ".join(rules)] if cells else []
-
-
-def _marked(table: Table, rows: list[list[str]], best: str, tie: str) -> list[list[str]]:
-    marked = [list(row) for row in rows]
-    for (row, column), mark in table.marks.items():
-        marked[row][column] = (best if mark == "best" else tie).format(rows[row][column])
-    return marked
-
-
-def _with_headings(table: Table, lines: list[str], as_line: Callable[[str, int], str]) -> Iterator[str]:
-    for at, line in enumerate(lines):
-        if at in table.headings:
-            yield as_line(table.headings[at], at)
-        yield line
-
-
-def latex_document(tables: list[Table], setting: str) -> str:
-    preamble = [
-        r"\documentclass{article}",
-        r"\usepackage{iftex}",
-        r"\ifPDFTeX\usepackage[T1]{fontenc}\else\usepackage{fontspec}\fi",
-        r"\usepackage[margin=2cm]{geometry}",
-        r"\usepackage{booktabs,graphicx}",
-        r"\begin{document}",
-    ]
-    return "\n".join([*preamble, *(as_latex(table, setting) for table in tables), r"\end{document}"]) + "\n"
-
-
-def beyond_pdflatex(tables: list[Table]) -> str:
-    """A few of the tables' characters that are neither Latin nor translated here."""
-    rows = [row for table in tables for row in (*table.rows, table.header, table.spanners, table.notes, [table.title])]
-    text = "".join(cell for row in rows for cell in row)
-    return " ".join(sorted({character for character in text if character > "\u017f"} - {*LATEX, *"‘’“”—…"})[:5])  # noqa: RUF001
-
-
-def as_csv(values: pd.DataFrame) -> str:
-    texts = {cell for _, column in values.select_dtypes(exclude="number").items() for cell in column.unique()}
-    guarded = {text: f"'{text}" for text in texts if isinstance(text, str) and FORMULA.match(text)}
-    return (values.replace(guarded) if guarded else values).to_csv(index=False, lineterminator="\n")
-
-
-def unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
 
 def _markdown(text: str) -> str:
@@ -156,5 +111,41 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
+def as_latex(table: Table, setting: str) -> str:
+    texts, columns, body = table.text_columns, len(table.cells.columns), list[str]()
+    for heading, cells in table.rows(_latex, best=r"\textbf{{\boldmath {}}}", tie=r"\underline{{{}}}"):
+        body += [r"\midrule"] if heading or not body else []
+        body += [rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{heading}}}}} \\"] if heading else []
+        body.append(" & ".join([*cells[:texts], *(cell.replace("-{}", "$-$") for cell in cells[texts:])]) + r" \\")
+    notes = table.notes_with_legend("Bold", "Underlining")
+    caption = " ".join([f"{table.title.removeprefix('Table 1: ')} ({setting}).", *notes])
+    lines = [
+        "% Needs the packages booktabs and graphicx, and T1 font encoding.",
+        r"\begin{table}[htbp]\centering",
+        rf"\caption{{{_latex(caption[0].upper() + caption[1:])}}}\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{'l' * texts}{'r' * (columns - texts)}}}\toprule",
+        *(" & ".join(map(_latex, titles)) + r" \\" for titles in table.header),
+        *body,
+        r"\bottomrule\end{tabular}}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def latex_document(tables: Sequence[Table], setting: str) -> str:
+    return "\n".join([LATEX_PREAMBLE, *(as_latex(table, setting) for table in tables), "\\end{document}\n"])
+
+
 def _latex(text: str) -> str:
-    return " ".join(text.split()).translate(TO_LATEX)
+    return "".join(LATEX.get(character, character) for character in " ".join(text.split()))
+
+
+def as_csv(values: pd.DataFrame) -> bytes:
+    guarded = values.map(lambda cell: f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell)
+    # With a byte order mark, Excel reads λ and accents as UTF-8.
+    return guarded.to_csv(index=False, lineterminator="\n").encode("utf-8-sig")
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell

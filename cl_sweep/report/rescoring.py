@@ -1,101 +1,90 @@
 """Evaluating a run's stored predictions again. Its folder is only read."""
 
 import json
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from cl_sweep.errors import UserError
-from cl_sweep.metrics.registry import EXACT_MATCHES, Metric, find_scorer, is_own, normalized, reads_source, score_answer
-from cl_sweep.report.finished import Run
+from cl_sweep.metrics.registry import EXACT_MATCHES, find_scorer, is_own, normalized, reads_source, score_answer
+from cl_sweep.store.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Rescoring:
-    metric: Metric | None = None  # in place of each task's own
+    metric: str | None = None  # in place of each task's own
     normalize: str | None = None
     first_reference: bool = False
     config_dirs: tuple[Path, ...] = ()
 
     def __str__(self) -> str:
-        parts = ["scored again" + (f" by {self.metric}" if self.metric else "")]
-        if self.first_reference:
-            parts.append("first references")
-        if self.normalize:
-            parts.append(f"normalize={self.normalize}")
-        return ", ".join(parts)
+        parts = [f"scored again by {self.metric}" if self.metric else "scored again"]
+        parts += ["first references"] if self.first_reference else []
+        return ", ".join([*parts, f"normalize={self.normalize}"] if self.normalize else parts)
 
+    def apply(self, result: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+        """A copy of the run's result, with new scores."""
+        result = deepcopy(result)
+        for column, task in enumerate([*result["tasks"], *result.get("held_out_scores", ())]):
+            self._rescore_task(result, folder, column, task)
+        return result
 
-def rescore(run: Run, data: dict[str, dict[str, Any]], how: Rescoring) -> None:
-    """`data` is that of result.json."""
-    for column, task in enumerate([*run.tasks, *run.held_out_scores]):
-        predictions = TaskPredictions(run, column, task, data[task], how)
-        if task in run.held_out_scores:
-            stages = range(-1, len(run.stages))
-            run.held_out_scores[task] = [predictions.score(stage) for stage in stages]
-            continue
-        if run.zero_shot:
-            run.zero_shot[column] = predictions.score(-1)
-        for stage, row in enumerate(run.scores):
-            if row[column] is not None:
-                row[column] = predictions.score(stage)
-                if (how.normalize or how.metric) and predictions.matches_labels and run.invalid_labels:
-                    run.invalid_labels[stage][column] = predictions.invalid_share(stage)
-    run.setting_name += f", {how}"
+    def _rescore_task(self, result: dict[str, Any], folder: RunFolder, column: int, task: str) -> None:
+        labels, examples = result["data"][task]["labels"], result["data"][task]["scored"]
 
+        def predictions(stage: int) -> list[dict[str, Any]]:
+            """Stage -1 is the untrained model."""
+            return _read_rows(folder.predictions_path(stage, column, task), examples)
 
-class TaskPredictions:
-    """Stage -1 is the untrained model."""
+        answers = labels or (row["references"][0] for row in predictions(len(result["stages"]) - 1))
+        metric = normalized(self._metric_of(task, result, folder), self.normalize, answers)
+        sources = [""] * examples
+        if reads_source(find_scorer(metric)):
+            if not folder.sources_path(column, task).is_file():
+                raise UserError(f"{metric} needs the inputs of {task}, which {folder.path} did not keep.")
+            sources = [row["source"] for row in _read_rows(folder.sources_path(column, task), examples)]
 
-    def __init__(self, run: Run, column: int, task: str, facts: dict[str, Any], how: Rescoring) -> None:
-        assert run.folder is not None
-        self.folder, self.column, self.task, self.facts, self.how = run.folder, column, task, facts, how
-        # As in a stream's settings, rouge_l reads any script in a user's own task.
-        is_users_task = "reading" in (run.checksums | run.held_out_checksums)[task]
-        asked = "rouge_l_unicode" if how.metric == "rouge_l" and is_users_task else how.metric
-        answers = facts["labels"] or (row["references"][0] for row in self._predictions(len(run.stages) - 1))
-        self.metric = normalized(asked or self._stored_metric(), how.normalize, answers)
-        self.matches_labels = bool(facts["labels"]) and self.metric in EXACT_MATCHES.values()
-        self.sources = self._read_sources() if reads_source(find_scorer(self.metric)) else None
+        def score(stage: int) -> float:
+            used, rows = slice(1 if self.first_reference else None), zip(predictions(stage), sources, strict=True)
+            return fmean(score_answer(metric, row["output"], row["references"][used], source) for row, source in rows)
 
-    def score(self, stage: int) -> float:
-        used = slice(1 if self.how.first_reference else None)
-        return fmean(
-            score_answer(self.metric, row["output"], row["references"][used], self.sources[at] if self.sources else "")
-            for at, row in enumerate(self._predictions(stage))
-        )
+        if column >= len(result["tasks"]):
+            result["held_out_scores"][task] = [score(stage) for stage in range(-1, len(result["stages"]))]
+            return
+        if result.get("zero_shot"):
+            result["zero_shot"][column] = score(-1)
+        for stage, scores in enumerate(result["scores"]):
+            if scores[column] is not None:
+                scores[column] = score(stage)
+                if (self.normalize or self.metric) and labels and metric in EXACT_MATCHES.values():
+                    valid = fmean(score_answer(metric, row["output"], labels) for row in predictions(stage))
+                    result["invalid_labels"][stage][column] = 100 - valid
 
-    def invalid_share(self, stage: int) -> float:
-        labels = self.facts["labels"]
-        return 100 - fmean(score_answer(self.metric, row["output"], labels) for row in self._predictions(stage))
-
-    def _stored_metric(self) -> Metric:
-        """A run folder may be somebody else's, so it alone never decides which code is imported."""
-        metric = self.facts["metric"]
+    def _metric_of(self, task: str, result: dict[str, Any], folder: RunFolder) -> str:
+        if self.metric:
+            # As in a stream's settings, rouge_l reads any script in a user's own task.
+            entries = [*result["identity"]["tasks"], *result["identity"].get("held_out", ())]
+            is_users = any(entry["name"] == task and "reading" in entry["checksums"] for entry in entries)
+            return "rouge_l_unicode" if self.metric == "rouge_l" and is_users else self.metric
+        # A run folder may be somebody else's, so it alone never decides which code is imported.
+        metric = result["data"][task]["metric"]
         module = metric.partition(".")[0]
-        files = [folder / name for folder in self.how.config_dirs for name in (module, f"{module}.py")]
+        files = [config_dir / name for config_dir in self.config_dirs for name in (module, f"{module}.py")]
         if is_own(metric) and not (module.isidentifier() and any(map(Path.exists, files))):
             raise UserError(
-                f"{self.folder.path} evaluated {self.task} by {metric}. Give the folder that holds {module} as "
-                "--config-dir, or choose a --metric."
+                f"{folder.path} evaluated {task} by {metric}. Give the folder that holds {module} as --config-dir, "
+                "or choose a --metric."
             )
-        return str(metric)
+        return metric
 
-    def _predictions(self, stage: int) -> list[dict[str, Any]]:
-        return self._read(self.folder.predictions_path(stage, self.column, self.task))
 
-    def _read_sources(self) -> list[str]:
-        path = self.folder.sources_path(self.column, self.task)
-        if not path.is_file():
-            raise UserError(f"{self.metric} needs the inputs of {self.task}, which {self.folder.path} did not keep.")
-        return [row["source"] for row in self._read(path)]
-
-    def _read(self, path: Path) -> list[dict[str, Any]]:
-        try:
-            rows = [json.loads(line) for line in path.read_bytes().splitlines()]
-        except (OSError, ValueError) as error:
-            raise UserError(f"{path} cannot be scored again: it is missing or damaged.") from error
-        if len(rows) != self.facts["scored"]:
-            raise UserError(f"{path} cannot be scored again: it should have {self.facts['scored']} rows.")
-        return rows
+def _read_rows(path: Path, examples: int) -> list[dict[str, Any]]:
+    try:
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be scored again: it is missing or damaged.") from error
+    if len(rows) != examples:
+        raise UserError(f"{path} cannot be scored again: it should have {examples} rows.")
+    return rows

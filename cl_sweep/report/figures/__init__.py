@@ -1,1 +1,0 @@
-"""The general figures. Only `--report` imports them, and with them matplotlib."""
