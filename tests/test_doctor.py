@@ -13,7 +13,7 @@ from cl_sweep.cli import main
 from cl_sweep.model.cache import DecodingCache
 from cl_sweep.model.packed import PackedEngine
 
-TOPICS = ["output folder", "W&B", "data", "model", "device", "loading", "fast path", "memory", "speed"]
+TOPICS = ["output folder", "W&B", "data and model", "device", "loading", "fast path", "memory", "speed"]
 
 
 def doctor(study, capsys, *settings):
@@ -28,9 +28,8 @@ def failures(found):
     return {topic: text for topic, (verdict, text) in found.items() if verdict == "FAILED"}
 
 
-@pytest.mark.parametrize("settings", ["wandb.mode=offline method=none,olora", "model.precision=bf16"])
-def test_a_sound_machine_passes_and_nothing_is_left_behind(study, capsys, settings):
-    code, found = doctor(study, capsys, *settings.split())
+def test_a_sound_machine_passes_and_nothing_is_left_behind(study, capsys):
+    code, found = doctor(study, capsys, "wandb.mode=offline", "method=none,olora", "model.precision=bf16")
     assert (code, list(found)) == (0, TOPICS)
     assert found["fast path"][0] == "ok" and torch.__version__ in found["device"][1]
     assert not list(study.output_dir.iterdir())
@@ -84,15 +83,10 @@ def test_every_fault_has_its_line_and_nothing_is_downloaded(study, capsys, monke
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     settings = ("model.path=nobody/nothing", "stream=standard_cl", "data.mirror=null", f"data.cache_dir={tmp_path}")
     code, found = doctor(study, capsys, *settings, "wandb.mode=online", "compute.device=auto")
-    ways_out = {
-        "output folder": "POSIX",
-        "W&B": "wandb login",
-        "data": "`stage`",
-        "model": "`stage`",
-        "device": "build",
-    }
+    ways_out = {"output folder": "POSIX", "W&B": "wandb login", "data and model": "`stage`", "device": "build"}
     assert code == 1 and failures(found).keys() == ways_out.keys()
     assert all(words in failures(found)[topic] for topic, words in ways_out.items())
+    assert "dbpedia is not on this machine" in failures(doctor(study, capsys, *settings[1:])[1])["data and model"]
 
 
 def test_what_would_fail_only_once_a_run_starts(study, capsys, tmp_path):

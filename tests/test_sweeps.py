@@ -1,14 +1,14 @@
 """What a sweep shows of its runs, how it names them, and the grids that it refuses."""
 
 import pytest
-from helpers import QUICK, plan, refusal, write
+from helpers import QUICK, plan, refusal, settings_of, write
 
 from cl_sweep.cli import main
 from cl_sweep.store.folder import readable_name
-from cl_sweep.sweep import local
 from cl_sweep.sweep.compose import Composer
 from cl_sweep.sweep.overrides import parse_axes
 from cl_sweep.sweep.swept import configs_of, swept_values
+from cl_sweep.sweep.workers import local_places
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_any_task_can_be_named_in_a_key(tmp_path, task):
 def test_where_the_workers_of_one_machine_go(monkeypatch, settings, gpus):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    places = local._places(plan("seed=range(4)", "compute.device=auto", *settings.split()))
+    places = local_places(settings_of("compute.device=auto", *settings.split()), runs=4)
     assert [place.gpu for place in places] == gpus and len({place.name for place in places}) == len(gpus)
 
 

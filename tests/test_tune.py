@@ -1,6 +1,7 @@
 """`tune` on this machine. test_slurm.py has it on a cluster."""
 
 import json
+import re
 
 import pytest
 from helpers import QUICK, options_in, plan, refusal, write, write_plugin
@@ -10,15 +11,14 @@ from cl_sweep.files import write_json
 from cl_sweep.store.folder import FORMAT_VERSION
 from cl_sweep.sweep.compose import Composer
 from cl_sweep.sweep.grid import expand
-from cl_sweep.sweep.tuning.contests import plan_contests
-from cl_sweep.sweep.tuning.entries import TuneOptions, entries_of
+from cl_sweep.sweep.tuning.contests import TuneOptions, _candidates, plan_contests
 from cl_sweep.sweep.tuning.ranking import Ranking
 from cl_sweep.train.execute import Outcome
 
 
 def contests_of(*settings, config_dirs=(), **options):
     composer = Composer(config_dirs)
-    return plan_contests(composer, expand(composer, [*QUICK, *settings], multirun=True), TuneOptions(**options))
+    return plan_contests(composer, expand(composer, [*QUICK, *settings], multirun=True).points, TuneOptions(**options))
 
 
 def finish(run, op):
@@ -30,41 +30,45 @@ def scripted(monkeypatch):
     """In place of training: a run's OP is looked up by its split and learning rate, and no entry is a failure."""
     scores, started = {}, []
 
-    def execute(run, stop):
+    def execute(run, *_):
         started.append(run)
         op = scores.get((run.settings.eval.split, run.settings.train.lr))
         if op is None:
             run.folder.write_state("failed", "Out of memory.")
             return Outcome("failed")
         finish(run, op)
-        names = {"method": run.settings.method.name, "stream": "demo", "model": "tiny", "recipe": "smoke"}
+        names = {
+            "method": run.settings.method.name,
+            "stream": run.settings.stream.name,
+            "model": "tiny",
+            "recipe": "smoke",
+        }
         write_json(run.folder.result_path, run.folder.read_result() | names | {"identity": run.identity})
         return Outcome("finished")
 
-    monkeypatch.setattr("cl_sweep.sweep.local.execute", execute)
+    monkeypatch.setattr("cl_sweep.sweep.workers.execute", execute)
     return scores, started
 
 
 def test_from_a_grid_to_a_table(study, capsys):
-    grid = ("method=none,ewc", "method.strength=10", "train.lr=1e-6,2e-2,1e37", "train.limit=48", "eval.limit=12")
+    grid = ("method=ewc", "method.strength=10", "train.lr=1e-6,2e-2,1e37", "train.limit=48", "eval.limit=12")
     arguments = ["tune", "-m", *study.arguments(*grid, "seed=1,2")]
     assert main(arguments) == 0
     output = capsys.readouterr().out
     trials = [run.result for run in study.finished() if run.path.parent.name == "tuned-holdout"]
     finals = [run.result for run in study.finished() if run.path.parent.name == "tuned"]
-    assert {(run["identity"]["eval"]["split"], run["seed"]) for run in trials} == {("holdout", 1)} and len(trials) == 4
-    for method in ("none", "ewc"):
-        worse, best = sorted((run for run in trials if run["method"] == method), key=lambda run: run["op"])
-        assert best["op"] > worse["op"] and best["identity"]["train"]["lr"] == 0.02
+    assert {(run["identity"]["eval"]["split"], run["seed"]) for run in trials} == {("holdout", 1)}
+    worse, best = sorted(trials, key=lambda run: run["op"])
+    assert best["op"] > worse["op"] and best["identity"]["train"]["lr"] == 0.02
     # The very runs that a plain sweep of the winners would make.
     plain = plan(*grid, "train.lr=2e-2", "seed=1,2")
     assert sorted(run["hash"] for run in finals) == sorted(run.hash for run in plain)
-    assert output.count("diverged") == 2 and "edge" not in output
+    assert output.count("diverged") == 1 and "edge" not in output
     heading, ranking = (study.output_dir / "tuned" / "tuning" / "ewc.txt").read_text().split("\n", 1)
     assert heading == "== demo, tiny, smoke ==" and ranking in output
 
     assert main(arguments) == 0
-    assert "Running" not in (output := capsys.readouterr().out) and output.count("winner\n") == 2
+    assert " on CPU" not in (output := capsys.readouterr().out) and output.count("winner\n") == 1
     assert main(["tables", str(study.output_dir / "tuned")]) == 0
     assert "holdout" not in capsys.readouterr().out
 
@@ -97,7 +101,7 @@ def test_ranking_by_the_mean_with_ties_and_edges(study):
             finish(run, op)
     ranking = Ranking(contest)
     assert ranking.winner.values == {"method.strength": 0, "train.lr": 2}
-    tie, edge = ranking.warnings()  # none for the strength, which cannot be below 0
+    tie, edge = ranking.lines()[-2:]  # none for the strength, which cannot be below 0
     assert "2 settings tie" in tie and "train.lr=2 " in edge
     assert ranking.lines()[2].split() == ["0", "2", "55.00", "0.00", "winner"]
 
@@ -168,10 +172,11 @@ def test_no_evaluated_row_of_an_own_task_is_in_the_holdout(study, tmp_path, caps
 
 
 def test_every_built_in_method_offers_a_valid_grid():
-    composer, methods = Composer(), options_in("method")
-    grid = expand(composer, [*QUICK, f"method={','.join(methods)}", "data.holdout=8"], multirun=True)
-    sizes = [len(entry.candidates) for entry in entries_of(composer, grid.points, TuneOptions())]
-    assert len(sizes) == len(methods) and min(sizes) == 4
+    composer, typed = Composer(), [f"method={','.join(options_in('method'))}", "data.holdout=8", "train.lr=1e-3"]
+    for point in expand(composer, [*QUICK, *typed], multirun=True).points:
+        rates, *second = point.settings.method.default_grid.split()
+        values = second[0].count(",") + 1 if second else 1
+        assert rates.startswith("train.lr=") and len(_candidates(composer, "", [point], (), add=False)) == values
 
 
 def test_a_group_that_changes_the_seed_is_not_tuned(study, tmp_path, capsys):
@@ -195,10 +200,10 @@ def test_a_users_method_offers_a_grid_that_is_no_part_of_its_runs(study, tmp_pat
     [offered] = plan("method=mine", config_dirs=[tmp_path / "conf"])
     assert (offered.hash, offered.resolved) == (plain.hash, plain.resolved)
     for grid, words in {
-        "method.strenght=1,2": "no key 'method.strenght'",
+        "method.strenght=1,2": "method.strenght, which is no key",
         "method.strength=1,high": "method.strength=high is not valid",
-        "seed=1,2": "cannot be tuned",
-        "eval.split=dev,test": "cannot be tuned",
+        "seed=1,2": "would not compare",
+        "eval.split=dev,test": "would not compare",
         "{train.lr: [1, 2]}": "method.default_grid",
     }.items():
         assert words in refusal(capsys, ["tune", *study.arguments(*offering(grid))])
@@ -210,7 +215,7 @@ def test_a_users_method_offers_a_grid_that_is_no_part_of_its_runs(study, tmp_pat
         ("eval.split=holdout data.holdout=8", "where the winners run"),
         ("--each train.rl train.lr=1,2", "Did you mean 'train.lr'"),
         ("--holdout 0", "from 1 up"),
-        ("--holdout 5000", "nothing to train on"),
+        ("--holdout 5000", "data.holdout=5000"),
     ],
 )
 def test_bad_input(study, capsys, arguments, words):
@@ -218,13 +223,13 @@ def test_bad_input(study, capsys, arguments, words):
     assert not study.output_dir.exists()
 
 
-def test_a_second_stream_keeps_the_first_ones_ranking_and_winner(study, capsys):
-    grid = ("method=none", "train.limit=4", "--holdout", "2")
-    for more in (("train.lr=1e-3,1e38",), ("train.lr=2e-3,1e38", "stream.name=other"), ("train.lr=1e-3,1e38",)):
-        assert main(["tune", *study.arguments(*grid, *more)]) == 0
+def test_a_second_stream_keeps_the_first_ones_ranking_and_winner(study, scripted, capsys):
+    scripted[0].update({(split, rate): rate for split in ("holdout", "dev") for rate in (1, 2, 3)})
+    for more in (["train.lr=1,2"], ["train.lr=1,3", "stream.name=other"], ["train.lr=1,2"]):
+        assert main(["tune", *study.arguments("method=none", *more)]) == 0
     assert "Move them out" not in capsys.readouterr().out
     kept = (study.output_dir / "tuned" / "tuning" / "none.txt").read_text()
-    assert kept.count("== demo, ") == kept.count("== other, ") == 1 and kept.count("diverged") == 2
+    assert kept.count("== demo, ") == kept.count("== other, ") == 1 and kept.count("winner\n") == 2
 
 
 def test_a_setting_that_fails_twice_alike_loses(study, scripted, capsys):
@@ -232,4 +237,4 @@ def test_a_setting_that_fails_twice_alike_loses(study, scripted, capsys):
     scores |= {("holdout", 1e-3): 50, ("dev", 1e-3): 40}
     arguments = ["tune", *study.arguments("method=none", "train.lr=1e-3,2e-3")]
     assert [main(arguments), main(arguments)] == [1, 0]
-    assert "train.lr=0.002 is left out, as it failed twice: Out of memory." in capsys.readouterr().out
+    assert re.search(r"0.002 +failed twice\n", output := capsys.readouterr().out) and "Out of memory." in output

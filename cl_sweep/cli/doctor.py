@@ -2,14 +2,14 @@
 
 import logging
 import os
-from contextlib import closing
 from dataclasses import replace
 
 from cl_sweep.cli.settings import config_dirs, grid_of, parse, settings_parser
 from cl_sweep.console import counted
-from cl_sweep.sweep.doctor import examine
+from cl_sweep.sweep.doctor import examine, examine_a_node
 from cl_sweep.sweep.launch import goes_to_slurm
 from cl_sweep.sweep.plan import plan_runs
+from cl_sweep.sweep.sbatch import Sbatch
 from cl_sweep.sweep.status import statuses
 
 log = logging.getLogger(__name__)
@@ -36,18 +36,12 @@ def main(arguments: list[str]) -> int:
         log.info("Dry run: doctor would try %s.", where)
         return 0
     log.info("Trying %s for %s.", where, counted(len(runs), "run"))
-    if on_slurm:
-        from cl_sweep.sweep.doctor_job import examine_a_node
-
-        findings = examine_a_node(runs, config_dirs(options))
-    else:
-        if settings.launcher.devices:
-            os.environ["CUDA_VISIBLE_DEVICES"] = settings.launcher.devices[0]
-        findings = examine(runs)
+    if settings.launcher.devices and not on_slurm:
+        os.environ["CUDA_VISIBLE_DEVICES"] = settings.launcher.devices[0]
+    findings = examine_a_node(runs, Sbatch(runs, config_dirs(options))) if on_slurm else examine(runs)
     failures = 0
-    with closing(findings):  # which cancels the job
-        for finding in findings:
-            log.info("%s", finding)
-            failures += finding.failed
+    for finding in findings:
+        log.info("%s", finding)
+        failures += finding.failed
     log.info("%s", f"{counted(failures, 'thing')} to fix before the sweep." if failures else "Nothing failed.")
     return int(failures > 0)

@@ -3,8 +3,7 @@
 from cl_sweep.cli.settings import composer_of, config_dirs, parse, settings_parser, warned
 from cl_sweep.sweep.grid import expand
 from cl_sweep.sweep.launch import goes_to_slurm
-from cl_sweep.sweep.tuning.contests import HOLDOUT_ROWS, plan_contests
-from cl_sweep.sweep.tuning.entries import TuneOptions
+from cl_sweep.sweep.tuning.contests import HOLDOUT_ROWS, TuneOptions, plan_contests
 from cl_sweep.sweep.tuning.launch import tune
 
 DESCRIPTION = """\
@@ -15,7 +14,7 @@ stream, order and seed that you ask for. Neither `dev` nor `test` has a say in t
   python -m cl_sweep tune method=ewc method.strength=10,1000 train.lr=1e-4,3e-4
 
 The winners' runs go to the study (default: tuned), and the grid's to <study>-holdout. On SLURM it is one submission.
-The same command resumes. See docs/tuning.md.
+The same command resumes. See docs/sweeps.md.
 """
 STUDY = "tuned"
 
@@ -44,4 +43,4 @@ def main(arguments: list[str]) -> int:
         grid = expand(composer, [*options.settings, f"study={STUDY}"], multirun=True)
     on_slurm = goes_to_slurm(warned(grid))
     asked = TuneOptions(options.each, options.add_defaults, options.rank_on == "all", options.holdout)
-    return tune(plan_contests(composer, grid, asked), on_slurm, config_dirs(options))
+    return tune(plan_contests(composer, grid.points, asked), on_slurm, config_dirs(options))

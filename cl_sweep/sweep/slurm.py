@@ -1,147 +1,121 @@
-"""Submitting runs to SLURM in the order that they depend on each other, and following them."""
+"""Runs as SLURM jobs: submitting them in the order in which they depend on each other, and what each job does."""
 
-import getpass
 import logging
+import os
+import signal
 import time
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TypeVar
 
-from submitit import Job
-
-from cl_sweep.errors import UserError
-from cl_sweep.files import read_note, write_json
-from cl_sweep.store.folder import FORMAT_VERSION, RunFolder, slug
+from cl_sweep.console import log_to_console
+from cl_sweep.files import read_note
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep import cluster
-from cl_sweep.sweep.arrays import Arrays, array_id
-from cl_sweep.sweep.first_tasks import FirstTask, shared_first_tasks
-from cl_sweep.sweep.job import first_task_job, run_job
-from cl_sweep.sweep.sbatch import Options
-from cl_sweep.sweep.status import statuses, tally
-from cl_sweep.sweep.swept import titles
+from cl_sweep.sweep.sbatch import Sbatch
+from cl_sweep.sweep.workers import Place, Work, run_on_workers, share_of_cores, shared_first_tasks
+from cl_sweep.train.signals import StopRequest, stop_on_signals
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-POLL_SECONDS = (1, 30)  # at first, and at most
+RETRY_SECONDS = (0, 3, 10, 20)
 
 
-class Submitter:
-    """Freezes the code for `runs`, and then submits any of them. It can be handed to a job, which submits later."""
+def submit(sbatch: Sbatch, works: Sequence[Work], queued_references: Sequence[str] = ()) -> None:
+    """Each array waits for the one before it, which keeps the throttle whole and references ahead of controls."""
+    if sbatch.launcher.runs_per_gpu > 1:  # a job holds its GPU until its longest run ends, so like goes with like
+        works = sorted(works, key=lambda work: (work.run.settings.model.path, work.run.settings.stream.name))
+    first_tasks = shared_first_tasks(works) if sbatch.can_wait else []
+    after: list[str] = []
+    for array in arrays(sbatch, first_tasks) + arrays(sbatch, [work for work in works if not work.run.reference]):
+        after = [_submit_array(sbatch, array, after)]
+    after += queued_references
+    for array in arrays(sbatch, [work for work in works if work.run.reference]):
+        after = [_submit_array(sbatch, array, after)]
 
-    def __init__(self, runs: Sequence[PlannedRun], config_dirs: Sequence[Path]) -> None:
-        settings = runs[0].settings
-        self.arrays = Arrays(runs, config_dirs, settings.launcher, f"cl_sweep-{slug(settings.study)}")
-        self.limit = self.arrays.limit()
-        self.runs_per_job = settings.launcher.runs_per_gpu
-        _warn_of_idle_resources(self.arrays.options, self.runs_per_job)
 
-    def script(self, runs: Sequence[PlannedRun]) -> str:
-        return self.arrays.script(len(self._in_arrays(runs)[0]))
+def arrays(sbatch: Sbatch, works: Sequence[Work]) -> list[list[Sequence[Work]]]:
+    """Arrays of jobs, each job with its work."""
+    size, limit = sbatch.launcher.runs_per_gpu, sbatch.launcher.array_limit or cluster.array_limit(sbatch.clusters)
+    jobs = [works[start : start + size] for start in range(0, len(works), size)]
+    return [jobs[start : start + limit] for start in range(0, len(jobs), limit)]
 
-    def submit(self, runs: Sequence[PlannedRun], queued_references: Sequence[str] = ()) -> None:
-        """Each array waits for the one before it, which keeps the throttle whole and references ahead of controls."""
-        names = titles(runs)
-        if self.runs_per_job > 1:  # a job holds its GPU until its longest run ends, so like goes with like
-            runs = sorted(runs, key=lambda run: (run.settings.model.path, run.settings.stream.name))
-        plain = self._in_arrays([run for run in runs if not run.reference])
-        matched = self._in_arrays([run for run in runs if run.reference])
-        if len(plain + matched) > 1 or queued_references:
-            self.check_jobs_can_wait()
-        ahead: list[str] = []
-        after: list[str] = []
-        try:
-            for first_tasks in self._in_arrays(shared_first_tasks(runs) if self.arrays.can_chain else []):
-                ahead.append(self._submit_first_tasks(first_tasks, ahead[-1:]))
-            for array in plain:
-                after = [self._submit_runs(array, after or ahead[-1:], names)]
-        except UserError:
-            if not after:  # no run waits for them
-                for job_id in ahead:
-                    cluster.cancel(job_id, self.arrays.clusters)
-            raise
-        after = [*(after or ahead[-1:]), *dict.fromkeys(queued_references)]
-        for array in matched:
-            after = [self._submit_runs(array, after, names)]
 
-    def check_jobs_can_wait(self) -> None:
-        if not self.arrays.can_chain:
-            raise UserError(
-                f"Some of these jobs wait for others, which needs one cluster, not {self.arrays.clusters}. "
-                "Name one with launcher.sbatch.clusters=NAME."
-            )
-
-    def record(self, folder: RunFolder, job: Job[None]) -> None:
-        """So that `status` finds the job."""
-        note = {"format_version": FORMAT_VERSION, "user": getpass.getuser(), "clusters": self.arrays.clusters}
-        write_json(
-            folder.job_path, note | {"id": job.job_id, "log": str(job.paths.stdout), "runs_per_gpu": self.runs_per_job}
-        )
-
-    def _in_arrays(self, items: Sequence[T]) -> list[Sequence[Sequence[T]]]:
-        """Arrays of jobs, each with its items."""
-        return _in_pieces(_in_pieces(items, self.runs_per_job), self.limit)
-
-    def _submit_first_tasks(self, array: Sequence[Sequence[FirstTask]], after: list[str]) -> str:
-        jobs = self.arrays.submit(first_task_job, array, after)
-        for first_tasks, job in zip(array, jobs, strict=True):
-            for first_task in first_tasks:
-                log.info("job %s  %s", job.job_id, first_task.name)
-        return array_id(jobs[0].job_id)
-
-    def _submit_runs(self, array: Sequence[Sequence[PlannedRun]], after: list[str], names: dict[RunFolder, str]) -> str:
-        runs = [run for together in array for run in together]
-        for run in runs:
-            run.write_config()
-        notes = [path for run in runs for path in (run.folder.state_path, run.folder.job_path)]
-        earlier_notes = {path: read_note(path) for path in notes}
+def _submit_array(sbatch: Sbatch, array: Sequence[Sequence[Work]], after: Sequence[str]) -> str:
+    for run in (work.run for together in array for work in together if not work.first_task_of):
+        run.write_config()
         # Or an old failure would be taken for this job's, and an old job that is requeued would take the run back.
-        for path in (*notes, *(run.folder.disk_full_path for run in runs)):
-            path.unlink(missing_ok=True)
-        try:
-            jobs = self.arrays.submit(run_job, array, after)
-        except UserError:
-            for path, note in earlier_notes.items():
-                if note:
-                    write_json(path, note)
-            raise
-        placed = [(run, job) for together, job in zip(array, jobs, strict=True) for run in together]
-        for run, job in placed:
-            self.record(run.folder, job)
-        for run, job in placed:
-            log.info("job %s  %s", job.job_id, names[run.folder])
-        return array_id(jobs[0].job_id)
+        run.folder.write_state("submitted", "")
+        run.folder.job_path.unlink(missing_ok=True)
+    jobs = sbatch.submit(run_job, array, after)
+    for job, together in zip(jobs, array, strict=True):
+        for work in together:
+            log.info("job %s  %s", job.job_id, work.title)
+            if not work.first_task_of:
+                sbatch.record(work.run.folder, job)
+    return jobs[0].job_id.partition("_")[0]
 
 
-def _in_pieces(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def run_job(works: Sequence[Work]) -> None:
+    """Leaves by SystemExit unless all its work finished, so that SLURM does not record it as COMPLETED."""
+    log_to_console()
+    size = works[0].run.settings.launcher.runs_per_gpu
+    own = [work for work in works if size == 1 or not restarts() or _is_left_to_do(work)]
+    # These handlers replace submitit's, which ignore TERM and requeue three times at most.
+    with stop_on_signals() as stop:
+        if size == 1:
+            outcomes = [own[0].do(stop, in_job=True)]
+        else:
+            threads = share_of_cores(size, int(os.environ.get("SLURM_CPUS_PER_TASK", 0)))
+            places = [Place(f"place {at + 1}", threads, in_job=True) for at in range(size)]
+            outcomes = run_on_workers(own, places, stop)
+        stopped = [work.run for work, outcome in zip(own, outcomes, strict=True) if outcome.state == "interrupted"]
+        # A first task has no checkpoint, and its runs can do without it.
+        for pause in RETRY_SECONDS if stop and stopped and not works[0].first_task_of else ():
+            time.sleep(pause)  # the controller is busiest just when many jobs reach their limit together
+            try:
+                _requeue_if_due(stopped, any(outcome.progressed for outcome in outcomes), stop)
+                break
+            except cluster.ClusterError as error:
+                log.warning("%s", error)
+    if any(outcome.state != "finished" for outcome in outcomes) or any(work.run.folder.has_failed for work in works):
+        raise SystemExit(stop.exit_code if stop else 1)
 
 
-def _warn_of_idle_resources(options: Options, runs_per_job: int) -> None:
-    cpus, gpus = str(options.get("cpus-per-task")), str(options.get("gpus-per-node")).rpartition(":")[2]
-    if cpus.isdigit() and int(cpus) < runs_per_job:
-        log.warning("The %d runs of a job share launcher.cpus=%s, and each needs a core. Raise it.", runs_per_job, cpus)
-    if runs_per_job > 1 and gpus.isdigit() and int(gpus) > 1:
-        log.warning("The runs of a job share one GPU, so the others of launcher.gpus=%s stay idle.", gpus)
+def own_job_id() -> str:
+    env = os.environ
+    in_array = "SLURM_ARRAY_JOB_ID" in env
+    return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if in_array else env["SLURM_JOB_ID"]
 
 
-def follow(names: dict[RunFolder, str]) -> None:
-    """Reports each change until no run is queued or running."""
-    shown: dict[Path, tuple[str, str]] = {}
-    pause: float = POLL_SECONDS[0]
-    while True:
-        found = statuses(list(names))
-        # A running run's line is repeated for each new task, not for each step.
-        now = {status.folder.path: (status.state, status.detail.partition(",")[0]) for status in found}
-        for status in found:
-            # The job that chooses the winners of `tune` removes its folder when it is done.
-            if shown and shown[status.folder.path] != now[status.folder.path] and status.folder.path.is_dir():
-                log.info("%s  %s  %s", status.state, names[status.folder], status.detail)
-        if not any(status.is_active for status in found):
+def restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def _is_left_to_do(work: Work) -> bool:
+    """After a requeue. A run that failed stays failed, and may have been handed to another job since."""
+    folder = work.run.folder
+    is_own = read_note(folder.job_path).get("id") == own_job_id()
+    return bool(work.first_task_of) or (is_own and not (folder.is_finished or folder.has_failed))
+
+
+def _requeue_if_due(stopped: Sequence[PlannedRun], progressed: bool, stop: StopRequest) -> None:
+    job_id, limit = own_job_id(), stopped[0].settings.launcher.max_requeues
+    job = cluster.jobs(f"--jobs={job_id}").get(job_id)
+    if job is None or job.restarts > restarts():
+        return  # SLURM, or somebody, has requeued it already
+    # A cancelled job gets the same TERM as a pre-empted one; only SLURM can tell them apart.
+    if not job.preempted:
+        if not (job.reason == "TimeLimit" or (signal.SIGUSR2 in stop.signals and job.state == "RUNNING")):
             return
-        if [state for state, _ in shown.values()] != [state for state, _ in now.values()]:
-            log.info("%s", tally(found))
-        shown = now
-        time.sleep(pause)
-        pause = min(pause * 1.05, POLL_SECONDS[1])
+        if limit is not None and job.restarts >= limit:
+            log.warning("The job is not requeued, as launcher.max_requeues=%d. The same command goes on.", limit)
+            return
+        if not progressed:
+            before, now = (stopped[0].folder.path / f".idle-{job_id}-{job.restarts - ago}" for ago in (1, 0))
+            if before.exists():
+                cause = "Twice in a row, the time limit came before any work was done. Raise launcher.minutes."
+                for run in stopped:
+                    run.folder.write_state("failed", cause)
+                return
+            now.touch()
+    log.info("Requeueing job %s", job_id)
+    cluster.ask("scontrol", "requeue", job_id)

@@ -1,8 +1,9 @@
 """Where each run stands, from its folder, its lock and one question to each cluster."""
 
 import logging
+import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from cl_sweep.sweep.swept import configs_of, stored_config, swept_values
 
 log = logging.getLogger(__name__)
 
-STATES = ("finished", "running", "queued", "interrupted", "failed", "not started", "unknown")
+# What needs attention comes last, next to the prompt.
+STATES = ("finished", "not started", "running", "queued", "unknown", "interrupted", "failed")
 CHOOSER_PREFIX = ".choosing-winners-"
 
 
@@ -38,15 +40,12 @@ class Status:
 
 
 def statuses(folders: Sequence[RunFolder]) -> list[Status]:
-    submitted = {folder: read_note(folder.job_path) for folder in folders if not folder.is_finished}
-    notes = [note for note in submitted.values() if "user" in note and cluster.is_installed()]
+    notes = [{} if folder.is_finished else read_note(folder.job_path) for folder in folders]
     # SLURM is asked first: a job that ends in between has by then left its state in the folder.
-    jobs = {
-        clusters: _jobs([str(note["user"]) for note in notes if _clusters(note) == clusters], clusters)
-        for clusters in set(map(_clusters, notes))
-    }
-    found = [(folder, submitted.get(folder, {})) for folder in folders]
-    return [_status(folder, note, jobs.get(_clusters(note), {})) for folder, note in found]
+    asked = {(note.get("user"), note.get("clusters")) for note in notes}
+    jobs = {(user, clusters): _jobs(user, clusters) for user, clusters in asked}
+    pairs = zip(folders, notes, strict=True)
+    return [_status(folder, note, jobs[note.get("user"), note.get("clusters")]) for folder, note in pairs]
 
 
 def choosers(studies: Iterable[Path]) -> list[Status]:
@@ -54,46 +53,40 @@ def choosers(studies: Iterable[Path]) -> list[Status]:
     return statuses([RunFolder(path) for study in studies for path in sorted(study.glob(f"{CHOOSER_PREFIX}*"))])
 
 
-def _clusters(note: dict[str, Any]) -> str | None:
-    return note.get("clusters", cluster.default_clusters())  # format 1 did not record them
-
-
-def _jobs(users: Sequence[str], clusters: str | None) -> dict[str, cluster.Job] | None:
+def _jobs(user: str | None, clusters: str | None) -> dict[str, cluster.Job] | None:
     try:
-        return cluster.jobs_of(users, clusters)
+        return cluster.jobs(f"--user={user}", clusters) if user and cluster.is_installed() else {}
     except cluster.ClusterError as error:
         log.warning("%s", error)
         return None
 
 
 def _status(folder: RunFolder, submitted: dict[str, Any], jobs: dict[str, cluster.Job] | None) -> Status:
-    job_id = submitted.get("id", "")
-    job = (jobs or {}).get(job_id)
-    active_id = job_id if job and job.active else None
     is_live = not folder.is_finished and folder.is_live()
     if folder.is_finished:
         return _finished(folder)
-
-    note = read_note(folder.state_path)
+    note, job_id = read_note(folder.state_path), submitted.get("id", "")
     state, detail = note.get("state"), " ".join(str(note.get("detail", "")).split())
-    if is_live:
-        return Status(folder, "running", detail + (f" (job {active_id})" if active_id else ""), active_id)
+    job = (jobs or {}).get(job_id)
     # A job with several runs goes on after one has failed, and does not try that one again.
     if job and job.active and not (submitted.get("runs_per_gpu", 1) > 1 and folder.has_failed):
-        if job.state == "RUNNING":  # some file systems show a lock on its own node only
+        if is_live or job.state == "RUNNING":  # some file systems show a lock on its own node only
             return Status(folder, "running", f"{detail if state == 'running' else 'starting'} (job {job_id})", job_id)
-        return Status(folder, "queued", f"job {job_id}, {job.state.lower()}{_reason(job)}", job_id)
-    if folder.disk_full_path.exists():
-        return Status(folder, "failed", DISK_FULL.format(where=""))
-    if state == "failed":
-        return Status(folder, "failed", f"{detail} Log: {folder.log_path}")
+        return Status(folder, "queued", f"job {job_id}, {job.state.lower()} ({job.reason})", job_id)
+    if is_live:
+        return Status(folder, "running", detail)
+    if folder.has_failed:
+        cause = DISK_FULL.format(where="") if folder.disk_full_path.exists() else detail
+        return Status(folder, "failed", f"{cause} Log: {folder.log_path}")
     if job_id and jobs is None:
         return Status(folder, "unknown", f"job {job_id}, and SLURM does not answer")
-    if job_id:
-        return _after_job(folder, submitted, job, state, detail)
-    if state is None:
-        return Status(folder, "interrupted" if folder.checkpoint_paths() else "not started")
-    return Status(folder, "interrupted", detail if state == "interrupted" else f"killed at {without_time_left(detail)}")
+    where = f"killed at {without_time_left(detail)}" if state == "running" else detail
+    if not job_id:
+        return Status(folder, "interrupted" if where or folder.checkpoint_paths() else "not started", where)
+    ending, job_log = f"{where} (job {job_id} {job.state if job else 'has ended'})", Path(submitted.get("log", ""))
+    if state == "interrupted" or (job.state in cluster.STOPPED if job else not job_log.is_file()):
+        return Status(folder, "interrupted", ending.strip())
+    return Status(folder, "failed", f"{ending.strip()} Its log, {job_log}, ends: {last_words(job_log)}")
 
 
 def _finished(folder: RunFolder) -> Status:
@@ -106,57 +99,36 @@ def _finished(folder: RunFolder) -> Status:
         return Status(folder, "failed", f"{cause} Delete that file to run it again.")
 
 
-def _after_job(
-    folder: RunFolder, submitted: dict[str, Any], job: cluster.Job | None, state: Any, detail: str
-) -> Status:
-    """The job is over, and the run neither finished nor recorded a failure."""
-    job_log, ending = Path(submitted.get("log", "")), f"job {submitted['id']} {job.state if job else 'has ended'}"
-    if state == "interrupted":
-        return Status(folder, "interrupted", f"{detail}; {ending}")
-    where = f"at {without_time_left(detail)}" if state else "before the run began"
-    last_words = last_lines(job_log)
-    was_stopped = (
-        job.state in ("CANCELLED", "PREEMPTED", "TIMEOUT", "NODE_FAIL") if job else "CANCELLED" in "".join(last_words)
-    )
-    if was_stopped or not (job or job_log.is_file()):
-        return Status(folder, "interrupted", f"{ending} {where}")
-    cause = next((line for line in reversed(last_words) if not line.startswith("srun:")), "") if not state else ""
-    return Status(folder, "failed", f"{ending} {where}{f': {cause}' if cause else ''}. Log: {job_log}")
-
-
-def last_lines(path: Path) -> list[str]:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 2000))
-            return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()][-8:]
-    except OSError:
-        return []
-
-
-def _reason(job: cluster.Job) -> str:
-    return "" if job.reason == "None" else f" ({job.reason})"
+def last_words(job_log: Path) -> str:
+    """Of the job itself: srun's come after them."""
+    lines = job_log.read_text(errors="replace").splitlines() if job_log.is_file() else []
+    return next((line for line in reversed(lines) if line.strip() and not line.startswith("srun:")), "")
 
 
 def tally(found: Sequence[Status]) -> str:
-    counts = Counter(status.state for status in found)
-    return f"{counted(len(found), 'run')}: " + ", ".join(
-        f"{counts[state]} {state}" for state in STATES if counts[state]
-    )
+    counts = Counter(sorted((status.state for status in found), key=STATES.index))
+    return f"{counted(len(found), 'run')}: {', '.join(f'{count} {state}' for state, count in counts.items())}"
 
 
 def status_lines(found: Sequence[Status], runs: Sequence[PlannedRun] = ()) -> list[str]:
-    """What needs attention comes last, next to the prompt. `runs` gives the settings of those with no folder yet."""
-    planned = configs_of(runs)
-    swept = swept_values(
-        {status.folder: planned.get(status.folder) or stored_config(status.folder) for status in found}
-    )
-    order = ("finished", "not started", "queued", "running", "unknown", "interrupted", "failed")
-    several_studies = len({status.folder.path.parent for status in found}) > 1
-    parts_shown = 2 if several_studies else 1
+    """`runs` gives the settings of those that have no folder yet."""
+    planned, folders = configs_of(runs), [status.folder for status in found]
+    swept = swept_values({folder: planned.get(folder) or stored_config(folder) for folder in folders})
+    parts = 2 if len({folder.path.parent for folder in folders}) > 1 else 1  # with the study, if there are several
     rows = [
-        [status.state, "/".join(status.folder.path.parts[-parts_shown:]), swept[status.folder], status.detail]
-        for status in sorted(found, key=lambda status: order.index(status.state))
+        [status.state, f"{Path(*status.folder.path.parts[-parts:])}  {swept[status.folder]}".rstrip(), status.detail]
+        for status in sorted(found, key=lambda status: STATES.index(status.state))
     ]
-    if not any(swept.values()):
-        rows = [[state, name, detail] for state, name, _, detail in rows]
-    return [*aligned(rows, text_columns=4), tally(found)]
+    return [*aligned(rows, text_columns=3), tally(found)]
+
+
+def follow(titles: Mapping[RunFolder, str]) -> None:
+    """Reports each change of state, until nothing is queued or running."""
+    log.info("Waiting. Ctrl-C ends the wait, and leaves the jobs running.")
+    found, pause = statuses(list(titles)), 1.0
+    while any(status.is_active for status in found):
+        time.sleep(pause)
+        earlier, found, pause = found, statuses(list(titles)), min(pause * 1.05, 30)
+        for before, status in zip(earlier, found, strict=True):
+            if before.state != status.state and status.folder.path.is_dir():  # a chooser removes its own
+                log.info("%s  %s  %s", status.state, titles[status.folder], status.detail)

@@ -1,25 +1,41 @@
-"""Worker processes that do runs side by side. A run that fails or crashes takes no other with it."""
+"""Runs on one machine: in turn, or side by side in worker processes, where one that crashes takes no other with it."""
 
 import logging
 import multiprocessing
 import os
 import signal
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 
+from cl_sweep.config.run import RunSettings
 from cl_sweep.console import log_to_console
-from cl_sweep.store.folder import RunFolder
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.sweep.first_tasks import FirstTask
 from cl_sweep.train.execute import Outcome, execute, execute_first_task
 from cl_sweep.train.signals import StopRequest, stop_on_signals
 
 log = logging.getLogger(__name__)
 
-Work = PlannedRun | FirstTask
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """A run or, with `first_task_of`, only the first task that it shares with those runs."""
+
+    run: PlannedRun
+    title: str
+    first_task_of: Sequence[PlannedRun] = ()
+
+    def do(self, stop: StopRequest, live: bool = True, in_job: bool = False) -> Outcome:
+        log.info("%s", self.title)
+        return execute_first_task(self.run, stop, live) if self.first_task_of else execute(self.run, stop, live, in_job)
+
+    def waits_for(self, other: "Work") -> bool:
+        if other.first_task_of:
+            return not self.first_task_of and any(run is self.run for run in other.first_task_of)
+        return not self.first_task_of and self.run.reference is other.run
 
 
 @dataclass(frozen=True)
@@ -27,114 +43,137 @@ class Place:
     """Where a worker runs."""
 
     name: str
+    threads: int
     gpu: str | None = None
-    threads: int | None = None
     in_job: bool = False
 
 
-def share_of_cores(workers: int, cores: int | None = None) -> int:
+def shared_first_tasks(works: Sequence[Work]) -> list[Work]:
+    """Runs that start together cannot hand a first task on to each other, so it is trained ahead of them."""
+    alike = defaultdict(list)
+    for run in (work.run for work in works):
+        settings = run.settings
+        is_plain = len(settings.tasks) > 1 and not (settings.method.joint or settings.method.ema)
+        if settings.compute.reuse_first_task and is_plain and not run.folder.checkpoint_paths():
+            alike[run.first_task_stem].append(run)
+    return [Work(runs[0], f"the first task of {len(runs)} runs", runs) for runs in alike.values() if len(runs) > 1]
+
+
+def run_here(works: Sequence[Work], stop: StopRequest) -> None:
+    settings, first_tasks = works[0].run.settings, shared_first_tasks(works)
+    if places := local_places(settings, len(works)):
+        log.info("Up to %d runs at once: %s.", len(places), ", ".join(place.name for place in places))
+        run_on_workers([*first_tasks, *works], places[: len(works)], stop)
+        return
+    if settings.launcher.devices:
+        os.environ["CUDA_VISIBLE_DEVICES"] = settings.launcher.devices[0]
+    # In turn, the first run hands its first task on, unless it has a plug-in.
+    ahead = [work for work in first_tasks if any("plugins" in run.identity["method"] for run in work.first_task_of)]
+    for work in (*ahead, *works):
+        if not stop:
+            work.do(stop)
+
+
+def local_places(settings: RunSettings, runs: int) -> list[Place]:
+    """Empty if the runs take turns in this process."""
+    workers, per_gpu, gpus = settings.launcher.workers, settings.launcher.runs_per_gpu, _gpus(settings)
+    if (workers if gpus else per_gpu) > 1:
+        log.warning("On a GPU, only launcher.runs_per_gpu counts, and on a CPU only launcher.workers.")
+    if not gpus:
+        return [Place(f"CPU {at}", share_of_cores(workers)) for at in range(workers)] if workers > 1 else []
+    # In this order, every GPU has a run before any has two.
+    names = [(f"GPU {gpu or settings.compute.device}", gpu, at) for at in range(1, per_gpu + 1) for gpu in gpus]
+    threads = share_of_cores(len(names))
+    return [Place(f"{name} #{at}" if per_gpu > 1 else name, threads, gpu) for name, gpu, at in names if runs > 1]
+
+
+def _gpus(settings: RunSettings) -> Sequence[str | None]:
+    """As CUDA_VISIBLE_DEVICES names them. None is the one that compute.device names among those that are visible."""
+    if settings.launcher.devices or settings.compute.device == "cpu":
+        return settings.launcher.devices or []
+    if settings.compute.device.startswith("cuda:"):
+        return [None]
+    import torch
+
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+def share_of_cores(workers: int, cores: int = 0) -> int:
+    """The same however few runs are left, since another thread count would round differently on a CPU."""
     available = len(os.sched_getaffinity(0))
     return max(1, min(available, cores or available) // workers)
 
 
-class Worker:
+class _Worker:
     def __init__(self, place: Place) -> None:
-        self.place = place
-        self.work: Work | None = None
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(place, theirs))
         self.process.start()
         theirs.close()
 
-    def replaced(self) -> "Worker":
+    def end(self) -> int:
         self.connection.close()
         self.process.join()
-        return Worker(self.place)
+        return self.process.exitcode or 0
 
 
-def run_on_workers(
-    works: Sequence[Work], places: Sequence[Place], stop: StopRequest, titles: dict[RunFolder, str] | None = None
-) -> list[Outcome]:
+def run_on_workers(works: Sequence[Work], places: Sequence[Place], stop: StopRequest) -> list[Outcome]:
     """An outcome for each piece of work. One that a stop kept from starting counts as interrupted."""
-    waiting, outcomes = list(works), {}
-    workers = [Worker(place) for place in places[: len(works)]]
+    waiting, outcomes = list(works), dict.fromkeys(works, Outcome("interrupted"))
+    workers: dict[Place, _Worker] = {}
+    busy: dict[Place, Work] = {}
     try:
-        while (waiting and not stop) or any(worker.work for worker in workers):
-            for worker in workers:
-                if stop:
-                    worker.process.terminate()  # it saves, and then answers
-                elif worker.work is None and (work := _next_ready(waiting, workers)):
+        while busy or (waiting and not stop):
+            for place in (place for place in places if place not in busy and not stop):
+                unfinished = [*busy.values(), *waiting]
+                if work := next((work for work in waiting if not any(map(work.waits_for, unfinished))), None):
                     waiting.remove(work)
-                    worker.work = work
-                    title = (titles or {}).get(work.folder) if isinstance(work, PlannedRun) else None
+                    busy[place], workers[place] = work, workers.get(place) or _Worker(place)
                     with suppress(OSError):  # a dead worker is found below
-                        worker.connection.send((work, title or work.name))
-                elif worker.work is None and not waiting:
-                    worker.connection.close()  # so it ends, and leaves its memory to the others
-            ready = wait([worker.connection for worker in workers if worker.work], timeout=0.5)
-            for at, worker in enumerate(workers):
-                if worker.work and worker.connection in ready:
-                    outcome = outcomes[id(worker.work)] = _answer(worker, worker.work, stop)
-                    worker.work = None
-                    # It may have ended, and a CUDA fault would fail every later run of the same process.
-                    if outcome.state != "finished" and waiting and not stop:
-                        workers[at] = worker.replaced()
+                        workers[place].connection.send(work)
+            answered = wait([workers[place].connection for place in busy], timeout=0.5)
+            for place, work in list(busy.items()):
+                if workers[place].connection in answered:
+                    outcomes[busy.pop(place)] = _answer(workers[place], place, work, stop)
+                    # A CUDA fault would fail every later run of that process, and an idle one holds memory.
+                    if outcomes[work].state != "finished" or not waiting:
+                        workers.pop(place).end()
+                elif stop:
+                    workers[place].process.terminate()  # it saves, and then answers
     finally:
-        for worker in workers:
-            worker.connection.close()
-        for worker in workers:
-            worker.process.join()
-    return [outcomes.get(id(work), Outcome("interrupted")) for work in works]
+        for worker in workers.values():
+            worker.end()
+    return list(outcomes.values())
 
 
-def _next_ready(waiting: Sequence[Work], workers: Sequence[Worker]) -> Work | None:
-    unfinished = [*waiting, *(worker.work for worker in workers)]
-    folders = {work.folder for work in unfinished if isinstance(work, PlannedRun)}
-    held_back = {run.folder for work in unfinished if isinstance(work, FirstTask) for run in work.runs}
-
-    def is_ready(run: PlannedRun) -> bool:
-        return run.folder not in held_back and not (run.reference and run.reference.folder in folders)
-
-    return next((work for work in waiting if isinstance(work, FirstTask) or is_ready(work)), None)
-
-
-def _answer(worker: Worker, work: Work, stop: StopRequest) -> Outcome:
+def _answer(worker: _Worker, place: Place, work: Work, stop: StopRequest) -> Outcome:
     with suppress(EOFError, OSError):
         return worker.connection.recv()
-    worker.process.join()
-    code = worker.process.exitcode or 0
+    code = worker.end()
     # A signal for a whole job may end a worker that is still starting, a moment before it reaches this process.
-    if stop or -code == signal.SIGUSR2 or (worker.place.in_job and -code == signal.SIGTERM):
+    if stop or -code == signal.SIGUSR2 or (place.in_job and -code == signal.SIGTERM):
         return Outcome("interrupted")
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with code {code}"
-    log.error("The worker of %s %s.", work.name, how)
-    cause = f"Its worker on {worker.place.name} {how}."
-    if isinstance(work, PlannedRun):
-        work.folder.write_last_state("failed", cause)
-    return Outcome("failed", cause)
+    log.error("The worker of %s %s.", work.title, how)
+    if not work.first_task_of:
+        work.run.folder.write_last_state("failed", f"Its worker {how}.")
+    return Outcome("failed")
 
 
 def _serve(place: Place, connection: Connection) -> None:
     if place.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = place.gpu
-    if place.threads:
-        # Read when torch is imported, which is later. compute.threads still overrides them.
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(place.threads)
+    # Read when torch is imported, which is later. compute.threads still overrides them.
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(place.threads)
     log_to_console(prefix=f"[{place.name}] ")
     with stop_on_signals() as stop, suppress(EOFError, ConnectionError):
-        threading.Thread(target=_stop_with_parent, daemon=True).start()
+        threading.Thread(target=_stop_with, args=[multiprocessing.parent_process()], daemon=True).start()
         while not stop:
-            work, title = connection.recv()
-            log.info("%s", title)
-            if isinstance(work, FirstTask):
-                connection.send(execute_first_task(work.runs[0], stop, live=False))
-            else:
-                connection.send(execute(work, stop, live=False, in_job=place.in_job))
+            connection.send(connection.recv().do(stop, live=False, in_job=place.in_job))
 
 
-def _stop_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
+def _stop_with(parent: multiprocessing.process.BaseProcess) -> None:
     parent.join()
     os.kill(os.getpid(), signal.SIGTERM)

@@ -1,31 +1,47 @@
-"""A contest for each method: its candidates, each with its trials on the holdout and its final runs."""
+"""From a grid to a contest for each method: its candidates, each with its trials on the holdout and its final runs.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import permutations
-from typing import Any
+A key of the grid has one of three roles. The stream, the order and the seed repeat a candidate. A key that changes the
+method itself, or what its score means, makes a contest for each value. All others are tuned.
+"""
 
-from cl_sweep.errors import UserError
+import logging
+import shlex
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations, product
+from typing import Any, TypeVar
+
+from cl_sweep.errors import UserError, did_you_mean
+from cl_sweep.store.differences import differing_keys
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import Grid, Point, compose_point
-from cl_sweep.sweep.overrides import Choice
+from cl_sweep.sweep.grid import Point, check_size, compose_point
+from cl_sweep.sweep.overrides import Choice, parse_axes
 from cl_sweep.sweep.plan import plan_each
 from cl_sweep.sweep.swept import as_typed
-from cl_sweep.sweep.tuning.entries import Choices, Entry, TuneOptions, distinct, entries_of, spelling, training_of
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Choices = tuple[Choice, ...]
 
 HOLDOUT_ROWS = 64
+METHOD_KEYS = ("method", "schedule", "method.match", "schedule.match")
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    each: Sequence[str] = ()  # keys that get a winner for each of their values
+    add_defaults: bool = False
+    rank_on_all: bool = False
+    holdout: int | None = None
 
 
 @dataclass(frozen=True)
 class Candidate:
     values: dict[str, Any]  # of the keys in which the candidates differ
-    trials: list[PlannedRun]  # none if it has no rival
-    finals: list[PlannedRun]
-
-    @property
-    def name(self) -> str:
-        return " ".join(f"{key}={as_typed(value)}" for key, value in self.values.items())
+    trials: list[PlannedRun] = field(default_factory=list)  # none if it has no rival
+    finals: list[PlannedRun] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -33,48 +49,112 @@ class Contest:
     name: str
     candidates: list[Candidate]
 
-    @property
-    def trials(self) -> list[PlannedRun]:
-        return [run for candidate in self.candidates for run in candidate.trials]
 
-    @property
-    def finals(self) -> list[PlannedRun]:
-        return [run for candidate in self.candidates for run in candidate.finals]
+def plan_contests(composer: Composer, points: Sequence[Point], options: TuneOptions) -> list[Contest]:
+    if any(point.settings.eval.split == "holdout" for point in points):
+        raise UserError("`tune` turns to the holdout by itself. eval.split is where the winners run: dev or test.")
+    keys = {choice.key for point in points for choice in point.choices}
+    for key in set(options.each) - keys:
+        raise UserError(f"--each {key} names no key of this grid.{did_you_mean(key, keys)} Add {key}=A,B.")
+    methods = [each.settings.method for point in points for each in (point, point.reference) if each]
+    has_probes = any(method.probe and method.probe.source == "heldout" for method in methods)
 
-
-@dataclass(frozen=True)
-class _Entrant:
-    """A candidate before its runs are planned."""
-
-    values: dict[str, Any]
-    trials: list[Point]
-    finals: list[Point]
-
-
-def plan_contests(composer: Composer, grid: Grid, options: TuneOptions) -> list[Contest]:
-    points = grid.points
-    entries = entries_of(composer, points, options)
-    points_of = _Points(composer, points, options)
-    entrants = [_entrants(entry, points_of) for entry in entries]
-    to_plan = [point for own in entrants for entrant in own for point in (*entrant.trials, *entrant.finals)]
-    runs = dict(zip(map(id, to_plan), plan_each(to_plan, download=not points[0].settings.dry_run), strict=True))
-
-    def runs_of(points: Sequence[Point]) -> list[PlannedRun]:
-        return distinct([runs[id(point)] for point in points], id)
-
-    contests = [
-        Contest(entry.name, [Candidate(one.values, runs_of(one.trials), runs_of(one.finals)) for one in own])
-        for entry, own in zip(entries, entrants, strict=True)
-    ]
+    contests, slots = [], []  # a slot is a point, and the list that its run belongs in
+    groups = _grouped(points, lambda point: _contest_of(point, options.each))
+    for name, group in zip(_names(groups), groups, strict=True):
+        # Every candidate gets every repeat, even if the lines of an experiment would give them different ones.
+        repeats = _distinct((tuple(filter(_is_repeat, point.choices)) for point in group), _spelling)
+        firsts = _distinct(repeats, lambda repeat: _spelling(it for it in repeat if it.key not in ("order", "seed")))
+        on_first = _candidates(composer, name, group, repeats[0], options.add_defaults)
+        grid = [tuple(it for it in point.choices if it not in repeats[0]) for point in on_first]
+        contests.append(contest := Contest(name, []))
+        for choices in grid:
+            values = {choice.key: choice.value for choice in choices if any(choice not in other for other in grid)}
+            contest.candidates.append(candidate := Candidate(values))
+            for repeat in repeats:
+                slots.append((final := _compose(composer, choices + repeat), candidate.finals))
+                if len(grid) > 1 and (options.rank_on_all or repeat in firsts):
+                    slots.append((_trial(composer, final, options.holdout, has_probes), candidate.trials))
+    runs = plan_each([point for point, _ in slots], download=not points[0].settings.dry_run)
+    for run, (_, own) in zip(runs, slots, strict=True):
+        if run not in own:
+            own.append(run)
     _check_controls(contests)
     return contests
+
+
+def _contest_of(point: Point, each: Sequence[str] = ()) -> Hashable:
+    settings, chosen = point.settings, _spelling(it for it in point.choices if it.key in (*METHOD_KEYS, *each))
+    # By what the settings come to, since a group's file may change them too.
+    return chosen, repr([settings.method.name, settings.model, settings.eval, settings.data, settings.study_dir])
+
+
+def _names(groups: Sequence[Sequence[Point]]) -> list[str]:
+    """The method, and the other values that set its contest apart."""
+    constant = []
+    for first, *others in groups:
+        shared = [it for it in first.choices if all(it in other.choices for other in others)]
+        acting = [it for it in shared if it.value is not None or it.key not in METHOD_KEYS]
+        acting = [it for it in acting if first.reference or not it.key.endswith(".match")]
+        constant.append({"method": first.settings.method.name} | {it.key: as_typed(it.value) for it in acting})
+    names = []
+    for own in constant:
+        apart = differing_keys([other for other in constant if other["method"] == own["method"]], absent_is_null=True)
+        names.append(" ".join(f"{key}={value}" for key, value in own.items() if key in (*METHOD_KEYS, *apart)))
+    return names
+
+
+def _candidates(composer: Composer, name: str, points: Sequence[Point], repeat: Choices, add: bool) -> list[Point]:
+    """On one repeat: the typed grid, or the default one, or with `add` both. Of those that train alike, one stays."""
+    choices = _distinct((tuple(it for it in point.choices if not _is_repeat(it)) for point in points), _spelling)
+    grid = typed = [_compose(composer, own + repeat) for own in choices]
+    taken = {choice.key for point in points for choice in point.choices}
+    axes = {key: axis for key, axis in _default_grid(composer, points[0]).items() if key not in taken}
+    if axes and len(set(map(_training_of, typed))) > 1 and not add:
+        log.info("%s: your grid replaces its default one. --add-defaults would tune %s too.", name, ", ".join(axes))
+    elif axes:
+        used: set[str] = set()
+        crossed = [own + repeat + more for own in choices for more in product(*axes.values())]
+        check_size(len(crossed) * len(points) // len(choices))
+        grid = [compose_point(composer, own, used, True) for own in crossed]
+        if (unused := axes.keys() - used) and not grid[0].resolved.get("schedule"):  # which may have replaced them
+            raise UserError(f"The default_grid of {name} has {min(unused)}, which is no key of that method.")
+    bases = {(_contest_of(it), it.settings.stream.name, it.settings.tasks, it.settings.seed) for it in typed + grid}
+    if len(bases) > 1:
+        raise UserError(
+            f"The grid of {name} changes the data, the seed or the evaluation, so its scores would not compare.\n"
+            "Keep the options of a group apart with --each GROUP, and leave such keys out of a default_grid."
+        )
+    return _distinct(grid, _training_of)
+
+
+def _default_grid(composer: Composer, point: Point) -> dict[str, list[Choice]]:
+    method, schedule = point.settings.method, point.resolved.get("schedule")
+    try:
+        words = shlex.split(method.default_grid or "")
+        if schedule and schedule["name"] == method.name:  # the run is that schedule alone, and has its keys
+            words = [word.replace("method.", "schedule.", 1) for word in words]
+        return parse_axes(words, composer.options)
+    except (UserError, ValueError) as error:
+        raise UserError(f"In the default_grid of {method.name}: {error}") from error
+
+
+def _trial(composer: Composer, final: Point, holdout: int | None, has_probes: bool) -> Point:
+    settings = final.settings
+    rows = holdout or settings.data.holdout or HOLDOUT_ROWS
+    values = {"eval.split": "holdout", "data.holdout": rows, "study": f"{settings.study}-holdout"}
+    values["eval.matrix"] = "ends"  # which is all that OP needs
+    if has_probes and (settings.eval.limit or rows) >= rows:
+        values["eval.limit"] = max(1, rows // 2)  # for every method alike; the held-out probes get the rest
+    kept = [choice for choice in final.choices if choice.key not in values]
+    return _compose(composer, (*kept, *(Choice("", key, str(value), value) for key, value in values.items())))
 
 
 def _check_controls(contests: Sequence[Contest]) -> None:
     """A control's winner brings its own reference, which would stand in the tables beside that method's winner."""
     for control, other in permutations(contests, 2):
-        references = {id(run.reference) for run in control.finals if run.reference}
-        rivals = set(map(id, other.finals))
+        references = {run.reference.folder for one in control.candidates for run in one.finals if run.reference}
+        rivals = {run.folder for one in other.candidates for run in one.finals}
         if references & rivals and (len(other.candidates) > 1 or references - rivals):
             raise UserError(
                 f"{control.name} takes its passes from {other.name}, so the two cannot be tuned apart.\n"
@@ -82,42 +162,29 @@ def _check_controls(contests: Sequence[Contest]) -> None:
             )
 
 
-class _Points:
-    """Composes the runs of the candidates."""
-
-    def __init__(self, composer: Composer, typed: Sequence[Point], options: TuneOptions) -> None:
-        self.composer, self.holdout = composer, options.holdout
-        self.known = {spelling(point.choices): point for point in typed}
-        methods = [each.settings.method for point in typed for each in (point, point.reference) if each]
-        self.has_heldout_probes = any(method.probe and method.probe.source == "heldout" for method in methods)
-
-    def final(self, choices: Choices) -> Point:
-        if spelling(choices) not in self.known:
-            self.known[spelling(choices)] = compose_point(self.composer, choices, set(), True)
-        return self.known[spelling(choices)]
-
-    def trial(self, choices: Choices) -> Point:
-        settings = self.final(choices).settings
-        rows = self.holdout or settings.data.holdout or HOLDOUT_ROWS
-        values = {"eval.split": "holdout", "eval.matrix": "ends", "data.holdout": rows}  # `ends` is all that OP needs
-        values["study"] = f"{settings.study}-holdout"
-        if self.has_heldout_probes and (settings.eval.limit or rows) >= rows:
-            values["eval.limit"] = max(1, rows // 2)  # for every method alike; the probes get the rest
-        kept = [choice for choice in choices if choice.key not in values]
-        own = [Choice("", key, str(value), value) for key, value in values.items()]
-        return compose_point(self.composer, (*kept, *own), set(), True)
+def _training_of(point: Point) -> str:
+    settings = point.settings
+    return repr([settings.method, settings.lora, settings.train, point.reference and _training_of(point.reference)])
 
 
-def _entrants(entry: Entry, points: _Points) -> list[_Entrant]:
-    candidates = distinct(entry.candidates, lambda choices: training_of(points.final(choices + entry.repeats[0])))
-    values = [{choice.key: choice.value for choice in choices} for choices in candidates]
-    differing = {key for own in values for key in own if any(other.get(key) != own[key] for other in values)}
-    ranked_on = entry.ranked_on if len(candidates) > 1 else []
-    return [
-        _Entrant(
-            values={key: value for key, value in own.items() if key in differing},
-            trials=[points.trial(choices + repeat) for repeat in ranked_on],
-            finals=[points.final(choices + repeat) for repeat in entry.repeats],
-        )
-        for choices, own in zip(candidates, values, strict=True)
-    ]
+def _is_repeat(choice: Choice) -> bool:
+    return choice.key.partition(".")[0] in ("stream", "order", "seed")
+
+
+def _compose(composer: Composer, choices: Choices) -> Point:
+    return compose_point(composer, choices, set(), True)
+
+
+def _spelling(choices: Iterable[Choice]) -> frozenset[str]:
+    return frozenset(map(str, choices))
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def _distinct(items: Iterable[T], key: Callable[[T], Hashable]) -> list[T]:
+    return [group[0] for group in _grouped(items, key)]

@@ -1,124 +1,156 @@
-"""A tuning from its trials to its final runs: done here, submitted, or listed. Returns the program's exit code."""
+"""A tuning is a sweep of its trials, and then one of its winners. On SLURM, a short job in between chooses those."""
 
 import logging
+import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from cl_sweep.console import counted
+from cl_sweep.console import counted, log_to_console
 from cl_sweep.data.streams import Sources
+from cl_sweep.errors import UserError
+from cl_sweep.files import read_note
+from cl_sweep.store.folder import RunFolder, find_runs
+from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.sweep import launch
-from cl_sweep.sweep.dry_run import list_runs
+from cl_sweep.sweep import cluster, launch
 from cl_sweep.sweep.plan import fetch_data, with_distinct_data, with_references
-from cl_sweep.sweep.status import status_lines, statuses
+from cl_sweep.sweep.sbatch import Sbatch
+from cl_sweep.sweep.status import CHOOSER_PREFIX, choosers, follow, status_lines, statuses
 from cl_sweep.sweep.swept import titles
 from cl_sweep.sweep.tuning.contests import Contest
-from cl_sweep.sweep.tuning.ranking import Ranking, has_diverged
-from cl_sweep.sweep.tuning.winners import announce, show
+from cl_sweep.sweep.tuning.ranking import Ranking, has_diverged, setting_of
 
 log = logging.getLogger(__name__)
 
-FEW_ROWS_LEFT = 2 / 3
+CHOOSER = "chooses the winners, and submits their runs"
 
 
 def tune(contests: Sequence[Contest], on_slurm: bool, config_dirs: Sequence[Path]) -> int:
-    asked_for = [run for contest in contests for run in contest.trials]
-    trials = with_references(asked_for)
-    finals = with_references([run for contest in contests for run in contest.finals])
-    settings = finals[0].settings
-    for contest in contests:
-        first = contest.candidates[0]
-        log.info(
-            "%s: %s on the holdout, and then %s on %s.",
-            contest.name,
-            counted(len(contest.trials), "run"),
-            counted(len(first.finals), "run"),
-            first.finals[0].settings.eval.split,
-        )
-    to_try = [run for run in trials if not has_diverged(run)]
+    """Returns the program's exit code."""
+    candidates = [candidate for contest in contests for candidate in contest.candidates]
+    asked_for = [run for candidate in candidates for run in candidate.trials]
+    trials = [run for run in with_references(asked_for) if not has_diverged(run)]
+    runs = [*trials, *with_references([run for candidate in candidates for run in candidate.finals])]
+    settings, sbatch = runs[-1].settings, Sbatch(runs, config_dirs) if on_slurm else None
     if settings.dry_run:
-        return _list(contests, to_try, on_slurm, config_dirs)
-    fetch_data([run for run in (*to_try, *finals) if not run.folder.is_finished])
-    _warn_of_a_large_holdout([run for run in to_try if not run.folder.is_finished], settings.data.holdout)
-    launch.update_names(trials, [run.settings.method for run in asked_for])
-
-    if on_slurm:
-        is_under_way = _submit(contests, to_try, [*trials, *finals], config_dirs)
-        if is_under_way:
-            return 0
-    elif exit_code := launch.run_pending(to_try):
-        return exit_code
-    return _run_the_winners(contests, trials, on_slurm, config_dirs)
-
-
-def _submit(
-    contests: Sequence[Contest], trials: Sequence[PlannedRun], runs: Sequence[PlannedRun], config_dirs: Sequence[Path]
-) -> bool:
-    """True if it leaves jobs behind that will choose winners."""
-    from cl_sweep.sweep.slurm import Submitter, follow
-    from cl_sweep.sweep.tuning.chooser import TITLE, Chooser, folder_for, keep_one_queued
-
-    if not any(contest.trials for contest in contests):
-        return False
-    rankings, settings = list(map(Ranking, contests)), runs[-1].settings
-    open_contests = [ranking.contest for ranking in rankings if ranking.contest.trials and ranking.unfinished]
-    submitter = Submitter(runs, config_dirs)
-    chooser = Chooser(open_contests, submitter, folder_for(contests))
-    if open_contests:
-        submitter.check_jobs_can_wait()
-    with launch.submitting(settings):
-        submitted = launch.submit_pending(trials, lambda pending: submitter)
-        keep_one_queued(chooser, has_new_jobs=bool(submitted))
-        if open_contests and (decided := [ranking for ranking in rankings if ranking.winner]):
-            launch.submit_pending(announce(decided), lambda pending: submitter)
-    if not open_contests:
-        return False
-    if settings.launcher.wait:
-        log.info("Waiting. Ctrl-C ends the wait, and leaves the jobs running.")
-        follow(titles(trials) | {chooser.folder: f"the job that {TITLE}"})
-        return False
-    log.info("To see where things stand: python -m cl_sweep status %s", launch.as_argument(settings.output_dir))
-    log.info("The rankings will be in %s; the same command shows them too.", settings.study_dir / "tuning")
-    return True
-
-
-def _run_the_winners(
-    contests: Sequence[Contest], trials: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path]
-) -> int:
-    rankings = list(map(Ranking, contests))
-    finals = announce(rankings)
-    exit_code = launch.start(finals, on_slurm, config_dirs) if finals else 0
-    found = statuses([run.folder for run in trials if not (run.folder.is_finished or has_diverged(run))])
-    for line in status_lines(found, trials)[:-1]:
-        log.info("%s", line)
-    undecided = [ranking for ranking in rankings if not ranking.winner]
-    for ranking in undecided:
-        log.error("%s", ranking.why_undecided())
-    return exit_code or int(bool(undecided))
-
-
-def _list(
-    contests: Sequence[Contest], trials: Sequence[PlannedRun], on_slurm: bool, config_dirs: Sequence[Path]
-) -> int:
-    rankings = list(map(Ranking, contests))
-    if decided := [ranking for ranking in rankings if ranking.winner]:
-        show(decided)
-    if len(decided) < len(rankings):
         log.info("Until a method has a winner, its first setting stands in for it below.")
-    finals = [run for ranking in rankings for run in (ranking.winner or ranking.contest.candidates[0]).finals]
-    return list_runs([*trials, *with_references(finals)], on_slurm, config_dirs)
+        chosen = [(len(it.candidates) > 1 and Ranking(it).winner) or it.candidates[0] for it in contests]
+        return launch.list_runs([*trials, *with_references([run for one in chosen for run in one.finals])], sbatch)
+    fetch_data([run for run in runs if not run.folder.is_finished])
+    _warn_of_a_large_holdout([run for run in trials if not run.folder.is_finished], settings.data.holdout)
+    launch.update_finished(trials, [run.settings for run in asked_for])
+
+    if trials and (exit_code := launch.start(trials, sbatch)):
+        return exit_code
+    command = digest(sorted(run.hash for candidate in candidates for run in candidate.trials + candidate.finals))
+    chooser = RunFolder(runs[0].settings.study_dir / f"{CHOOSER_PREFIX}{command}")
+    if sbatch and trials and Chooser(contests, trials, sbatch, chooser).replace():
+        if not settings.launcher.wait:
+            log.info("The rankings will be in %s; the same command shows them too.", settings.study_dir / "tuning")
+            return launch.conclude(runs, sbatch)
+        follow(titles(trials) | {chooser: f"the job that {CHOOSER}"})
+    finals, problems = _winners(contests)
+    exit_code = (launch.start(finals, sbatch) or launch.conclude(finals, sbatch)) if finals else 0
+    if unfinished := [run.folder for run in trials if not (run.folder.is_finished or has_diverged(run))]:
+        log.info("Of the grid:\n%s", "\n".join(status_lines(statuses(unfinished), trials)))
+    for problem in problems:
+        log.error("%s", problem)
+    return exit_code or int(bool(problems))
+
+
+def _winners(contests: Sequence[Contest]) -> tuple[list[PlannedRun], list[str]]:
+    """Shows and keeps the rankings. Returns the winners' runs, and why the other contests have no winner."""
+    finals, problems = [], []
+    for contest in contests:
+        if len(contest.candidates) == 1:
+            log.warning("%s has one setting, and runs untuned. Type a grid, or give it a default_grid.", contest.name)
+            finals += contest.candidates[0].finals
+            continue
+        ranking = Ranking(contest)
+        log.info("\n%s\n", "\n".join(ranking.lines()))
+        if ranking.winner:
+            ranking.keep()
+            finals += ranking.winner.finals
+        elif ranking.is_open:
+            problems.append(f"{contest.name} has no winner yet, as runs are unfinished. The same command goes on.")
+        else:
+            problems.append(f"{contest.name} has no winner, as every setting failed or diverged. Try a lower train.lr.")
+    runs = with_references(finals)
+    launch.update_finished(runs, [run.settings for run in finals])
+    _warn_of_other_settings(runs)
+    return runs, problems
+
+
+@dataclass(frozen=True)
+class Chooser:
+    """The job that ranks the trials and submits the winners' runs. Its folder is like a run's, for `status`."""
+
+    contests: Sequence[Contest]
+    trials: Sequence[PlannedRun]
+    sbatch: Sbatch  # with the code as it was when the trials were submitted
+    folder: RunFolder
+
+    def replace(self) -> bool:
+        """One that the same command queued earlier would not wait for the jobs that are new."""
+        with launch.submitting(self.trials[0].settings):
+            for status in choosers([self.folder.path.parent]):
+                if status.folder == self.folder and status.job_id:
+                    cluster.ask("scancel", status.job_id, clusters=self.sbatch.clusters, check=False)
+                if status.folder == self.folder or not status.is_active:
+                    shutil.rmtree(status.folder.path, ignore_errors=True)
+            return self.queue()
+
+    def queue(self) -> bool:
+        """To start when the trials' jobs have ended. False if they have none."""
+        found = statuses([run.folder for run in self.trials])
+        if arrays := sorted({status.job_id.partition("_")[0] for status in found if status.job_id}):
+            [job] = self.sbatch.short().submit(Chooser.choose, [self], after=arrays)
+            self.sbatch.record(self.folder, job)
+            log.info("job %s  %s", job.job_id, CHOOSER)
+        return bool(arrays)
+
+    def choose(self) -> None:
+        log_to_console()
+        with launch.submitting(self.trials[0].settings):
+            # SLURM may let this job start in the moment between a trial's pre-emption and its requeueing.
+            if not self.queue():
+                finals, problems = _winners(self.contests)
+                launch.submit_pending(finals, self.sbatch)
+                if problems:
+                    raise UserError(" ".join(problems))  # `status` shows the last line of the job's log
+                shutil.rmtree(self.folder.path, ignore_errors=True)
 
 
 def _warn_of_a_large_holdout(trials: Sequence[PlannedRun], final_holdout: int) -> None:
     """The best learning rate for a few steps is not that for many."""
-    shrunk = {}
     for run in with_distinct_data(trials):
         for task in Sources().load(run.settings, run.checksums):
-            available = task.train_rows - final_holdout
-            in_full = min(available, run.settings.train.limit or available)
-            if len(task.train) < FEW_ROWS_LEFT * in_full:
-                shrunk[task.name] = f"{task.name} ({len(task.train)} of {in_full})"
-    if shrunk:
-        log.warning(
-            "The holdout leaves few rows to train on in %s. --holdout sets its size.", ", ".join(shrunk.values())
-        )
+            in_full = min(task.train_rows - final_holdout, run.settings.train.limit or task.train_rows)
+            if len(task.train) < 2 / 3 * in_full:
+                left = f"{len(task.train)} of {in_full}"
+                log.warning("The holdout leaves few rows to train on in %s (%s). Lower --holdout.", task.name, left)
+
+
+def _warn_of_other_settings(runs: Sequence[PlannedRun]) -> None:
+    """A wider grid may have another winner. The tables would then show both, and invite a choice by the test score."""
+    chosen = {_training(run.identity) for run in runs}
+    methods = [(run.settings.method, setting_of(run)) for run in runs]
+    tuned = {(method.name, method.added_schedule and method.added_schedule.name, *rest) for method, rest in methods}
+    for study in dict.fromkeys(run.settings.study_dir for run in runs):
+        others = []
+        for folder in find_runs(study):
+            result = read_note(folder.result_path)
+            is_rival = tuple(map(result.get, ("method", "added_schedule", "stream", "model", "recipe"))) in tuned
+            if is_rival and _training(result["identity"]) not in chosen:
+                others.append(folder.path.name)
+        if others:
+            found = f"{study} also holds {counted(len(others), 'run')} of these methods with other settings"
+            log.warning("%s. Move them out if an earlier grid chose them: %s", found, " ".join(others))
+
+
+def _training(identity: dict[str, Any]) -> str:
+    # The epochs of a stream's tasks may be its own.
+    train = {key: value for key, value in identity["train"].items() if not isinstance(value, dict)}
+    return digest([identity["method"], identity["lora"], train])
