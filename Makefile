@@ -44,7 +44,7 @@ gpu-check:
 
 # After an edit to a built-in method or schedule. If its results change, raise its `version` too.
 checksums: $(READY)
-	$(BIN)/python -m cl_sweep.train.code_checksums
+	$(BIN)/python -m cl_sweep.plugins.identity
 
 # Pins what is installed now. Without its build suffix, the pin of torch fits CPU and CUDA builds alike.
 constraints:

@@ -19,10 +19,10 @@ from transformers import (
 from benchmarks.sample import Sample
 from cl_sweep.data.batches import scoring_batches
 from cl_sweep.data.encoding import Example
+from cl_sweep.model.build import build_learner
 from cl_sweep.model.device import choose_device, choose_precision
 from cl_sweep.model.loading import load_backbone, load_tokenizer
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.build import build_learner
 
 USUAL, GROUPED, PADDING_FREE, OURS = "usual", "grouped by length", "padding-free", "cl_sweep"
 USUAL_SCORING_BATCH = 8  # Trainer's default

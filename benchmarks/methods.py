@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from benchmarks.sample import encoded_tasks, plan
-from cl_sweep.sweep.compose import Composer
+from cl_sweep.compose.composer import Composer
 from cl_sweep.train.build import build_runner
 from cl_sweep.train.loop import Runner
 

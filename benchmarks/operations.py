@@ -17,7 +17,7 @@ from benchmarks.methods import SHORTCUTS, at_the_last_task, method_names
 from benchmarks.qwen3 import SHAPE, save_random_qwen3
 from benchmarks.simulated import Device, simulated_gpu
 from cl_sweep.console import aligned
-from cl_sweep.model.graphs import Graphs
+from cl_sweep.model.fast.graphs import Graphs
 from cl_sweep.model.tiny import VOCABULARY, tiny_folder
 
 NARROW = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
@@ -72,7 +72,7 @@ class Counter:
             device.launches, device.waits = before
 
         with (
-            patch("cl_sweep.model.graphs.CALLS_BEFORE_RECORDING", 0),
+            patch("cl_sweep.model.fast.graphs.CALLS_BEFORE_RECORDING", 0),
             patch.object(Graphs, "_try_to_record", uncounted),
         ):
             work()  # the first step also makes the optimiser's state

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from benchmarks.gpu_check import PACK, ROOT
 from benchmarks.streams import STREAMS
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.grid import expand
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.model.files import fetch_tokenizer
 from cl_sweep.model.loading import load_tokenizer
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import expand
 
 # What a run and the GPU's tests import, less what torch and transformers bring. The tables' libraries would not fit.
 PACKAGES = """

@@ -7,10 +7,9 @@ import torch
 
 from benchmarks.sample import Sample
 from cl_sweep.model.device import choose_device, choose_precision
-from cl_sweep.model.kernels import has_onednn, onednn_linear
+from cl_sweep.model.fast.kernels import has_onednn, onednn_linear
 from cl_sweep.model.loading import DTYPES, load_config
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.timing import matmul_flops
 
 
 def matmul_peak(run: PlannedRun) -> float:
@@ -18,7 +17,8 @@ def matmul_peak(run: PlannedRun) -> float:
     device = choose_device(run.settings.compute.device)
     dtype = DTYPES[choose_precision(run.settings.model.precision, device)]
     size = 8192 if device.type == "cuda" else 2048
-    peak = matmul_flops(size, device, dtype, tries=20)
+    matrix = torch.full((size, size), 1 / size, device=device, dtype=dtype)
+    peak = 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=20))
     if device.type == "cpu" and dtype == torch.float32 and has_onednn():
         matrix = torch.randn(size, size)
         peak = max(peak, 2 * size**3 / min(timeit.repeat(lambda: onednn_linear(matrix, matrix), number=1, repeat=20)))

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.sample import plan
-from cl_sweep.store.differences import first_difference
+from cl_sweep.train.check import first_difference
 
 SETTINGS = ["method=gate", "clock.calibration_steps=4"]
 SETTINGS += ["train.limit=128", "train.epochs=3", "eval.limit=32"]

@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 import torch
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.grid import expand
 from cl_sweep.data.batches import nth_batch
 from cl_sweep.data.encoding import EncodedTask, Encoder, Example
 from cl_sweep.data.streams import Sources
+from cl_sweep.model.build import build_learner
 from cl_sweep.model.device import choose_device
-from cl_sweep.model.graphs import CALLS_BEFORE_RECORDING
+from cl_sweep.model.fast.graphs import CALLS_BEFORE_RECORDING
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.seeds import shuffled
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import expand
 from cl_sweep.sweep.plan import plan_runs
-from cl_sweep.train.build import build_encoder, build_learner
+from cl_sweep.train.build import build_encoder
 
 
 @dataclass(frozen=True)

@@ -49,13 +49,14 @@ def run(*overrides: Word | Iterable[Word], config_dir: Word | None = None) -> "p
 
 def load_results(*folders: Word | Iterable[Word]) -> "pd.DataFrame":
     """A row for each finished run at or below the folders (default: outputs). Any other run is named in a warning."""
+    from cl_sweep.report.exports import find_stored
     from cl_sweep.report.frame import results_frame
-    from cl_sweep.store.folder import RunFolder, find_runs
+    from cl_sweep.store.folder import RunFolder
 
     roots = [user_path(folder).resolve() for folder in _words(folders or ["outputs"])]
     found: dict[Path, RunFolder] = {}
     for root in roots:
-        runs = find_runs(root)
+        runs = find_stored(root)
         if not runs:
             raise UserError(f"There are no runs in {root}. Name the folder that holds them.")
         found |= {run.path.resolve(): run for run in runs}

@@ -11,6 +11,10 @@ class UserError(Exception):
     """Something the user can put right. The message names the cause and the way out."""
 
 
+class Diverged(UserError):
+    """Training left the finite numbers, as it would again with the same settings."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     close = get_close_matches(word, list(choices), n=1, cutoff=0.7)
     return f" Did you mean '{close[0]}'?" if close else ""

@@ -10,9 +10,9 @@ from helpers import Study, settings_of
 from hypothesis import settings
 
 from benchmarks.simulated import simulated_gpu
+from cl_sweep.compose.composer import Composer
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
-from cl_sweep.sweep.compose import Composer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -36,14 +36,17 @@ def isolated_environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compose_our_own_files_once():
-    """Hydra takes a quarter of a second for each choice of groups, and conf/ does not change under the tests."""
+def compose_the_same_files_once():
+    """Hydra takes half a second for each choice of groups."""
     start, merged = Composer.__init__, {}
 
     def start_with_what_is_known(composer, config_dirs=(), config_name=None, command=""):
         start(composer, config_dirs, config_name, command)
-        if not (config_dirs or config_name):
-            composer._merged = merged.setdefault(Path.cwd(), {})
+        files = [
+            path for folder in composer.files.folders for path in folder.rglob("*") if path.suffix in (".py", ".yaml")
+        ]
+        if not config_name:
+            composer._merged = merged.setdefault((Path.cwd(), *((path, path.read_bytes()) for path in files)), {})
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Composer, "__init__", start_with_what_is_known)

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from cl_sweep.cli import main
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.grid import expand
 from cl_sweep.config.method import ClockSettings, ProbeSettings
 from cl_sweep.config.run import TrainSettings
 from cl_sweep.data.encoding import Example
 from cl_sweep.replay.schedule import Stage
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import expand
 from cl_sweep.sweep.plan import plan_runs
 from cl_sweep.train.attempt import Attempt
 
@@ -218,7 +218,7 @@ def write_plugin(folder, code, file="_target_: my_method.Mine"):
 def runner_for(study, *overrides, config_dirs=()):
     [run] = plan(f"output_dir={study.output_dir}", *overrides, config_dirs=config_dirs)
     run.write_config()
-    return Attempt(run, None).runner
+    return Attempt(run).runner
 
 
 def advance_to(runner, stage, phase="train"):

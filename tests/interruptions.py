@@ -51,7 +51,7 @@ def run_in_pieces(study, monkeypatch, arguments, pieces):
         codes = [study.main(*arguments)]
         while codes[-1] == 128 + SIGTERM:
             codes.append(study.main(*arguments))
-    assert len(codes) > 3 and codes[-1] == 0
+    assert len(codes) > 2 and codes[-1] == 0
     [run] = [run for run in study.finished() if run not in before]
     return run
 

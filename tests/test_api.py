@@ -76,11 +76,6 @@ def test_there_is_a_column_for_each_key_in_which_runs_differ_and_for_no_copy_of_
     pd.testing.assert_frame_equal(exported[["label", "op", "train.epochs"]], runs[["label", "op", "train.epochs"]])
 
 
-def test_a_parts_key_is_shown_as_the_key_that_it_repeats(study):
-    study.sweep("method=gate", "method.schedule.mixer.weight=0.3,0.5")
-    assert sorted(cl_sweep.load_results(study.output_dir)["lambda"]) == [0.3, 0.5]
-
-
 def test_the_stored_study_loads_with_the_scores_of_the_docs():
     runs = cl_sweep.load_results(ROOT / "analysis" / "results" / "lab_timing")
     assert runs.query("method == 'none'")["op"].mean() == pytest.approx(36.51, abs=0.005)

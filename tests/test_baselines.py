@@ -25,9 +25,8 @@ from cl_sweep.methods.recurrent_kif import Importance, RecurrentKif, above_quant
 from cl_sweep.methods.sure import Sure
 from cl_sweep.methods.tasl import Tasl, scaled, units
 from cl_sweep.metrics import backward_transfer, overall_performance
-from cl_sweep.model.factor import Factor
 from cl_sweep.model.layer import Layer
-from cl_sweep.model.routing import gated
+from cl_sweep.model.lora import Factor, gated
 
 ALONE = ("compute.reuse_first_task=false", "memory.fraction=0.3")
 STEPS = 8  # of a task
@@ -244,8 +243,8 @@ def test_mir_replays_the_examples_that_a_trial_step_hurts_most_and_undoes_that_s
     monkeypatch.setattr(model, "gradient", lambda batch: batches.append(batch) or gradient(batch))
     runner.advance()  # at a learning rate of 0
     assert model.weights.equal(before)
-    with runner.turn("train", 1) as turn:
-        turn.batch = batches[0]
+    with runner.calling("train", 1) as call:
+        call.batch = batches[0]
         rises = runner.method.interference(model, runner.memory, gradient(batches[0]))
     assert set(batches[1]) == {runner.memory[row] for row in rises.topk(2).indices}
 

@@ -60,7 +60,7 @@ def test_a_few_lost_answers_are_shown_and_many_are_refused(lossy):
 
 
 def test_a_run_and_inspect_refuse_before_any_weights_load(lossy, study, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("cl_sweep.train.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("cl_sweep.model.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
     lossy.save_pretrained(shutil.copytree(tiny_folder(settings_of().data.cache), tmp_path / "model"))
     rows = ({"input": f"After {at}", "output": f"{at + 1}\n{at + 2}"} for at in range(20))
     write(tmp_path / "tasks" / "t" / "train.jsonl", as_lines(rows))

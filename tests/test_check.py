@@ -1,21 +1,37 @@
 """`cl-sweep check`, on every method's file and on methods that are at fault."""
 
 import pytest
-from helpers import ROOT, options_in, write_plugin
+from helpers import Finished, options_in, write_plugin
+from interruptions import stopping_at
 
 from cl_sweep.cli import main
 
-BRIEF = ("data.max_input_tokens=12", "eval.limit=3", "compute.score_tokens=120")
+BRIEF = (
+    "data.max_input_tokens=12",
+    "eval.limit=3",
+    "compute.score_tokens=120",
+    "train.epochs=1",
+    "memory.fraction=0.4",
+)
+SHORT = ("data.max_input_tokens=8", "eval.limit=1", "data.holdout=8", "memory.fraction=0.2", "probe.count=2")
+
+
+def test_a_sound_method_passes(capsys):
+    code = main(["check", "method=olora", "schedule=baseline", *BRIEF])
+    output = capsys.readouterr().out
+    assert (code, output.count("\n  ok  ")) == (0, 4), output
+    assert "a task's start, training, a replay pass, a task's end, evaluation" in output
 
 
 @pytest.mark.parametrize("method", sorted(options_in("method")))
-def test_every_method_passes(capsys, method):
+def test_every_method_resumes_exactly_and_is_the_same_on_a_shared_first_task(study, monkeypatch, method):
+    """What `check` tests, with one stop and no new process."""
     generating = ["method.input_characters=40"] if method in ("ssr", "sapt") else []
-    code = main(["check", f"method={method}", *BRIEF, *generating])
-    output = capsys.readouterr().out
-    assert (code, output.count("\n  ok  ")) == (0, 4), output
-    if (ROOT / "conf" / "schedule" / f"{method}.yaml").exists() and method != "none":
-        assert "a task's start, training, a replay pass, a task's end, evaluation" in output
+    arguments = *SHORT, f"method={method}", *generating
+    whole = Finished(study.run(*arguments).path.rename(study.output_dir.parent / "whole"))
+    with stopping_at(monkeypatch, stage=1, step=5):
+        assert study.main(*arguments) == (0 if method == "joint" else 143)
+    assert study.main(*arguments) == 0 and study.finished()[0].essence() == whole.essence()
 
 
 FAULTS = {
@@ -63,13 +79,6 @@ class Mine(Method):
 def test_a_fault_is_named_with_its_first_step(tmp_path, capsys, monkeypatch, fault):
     monkeypatch.chdir(tmp_path)
     code, words = FAULTS[fault]
-    assert main(["check", *map(str, write_plugin(tmp_path, code))]) == 1
+    assert main(["check", *map(str, write_plugin(tmp_path, code)), *BRIEF]) == 1
     assert words.format(folder=tmp_path) in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == ["conf"]
-
-
-def test_a_released_plugins_unknown_hook_fails_too(tmp_path, capsys):
-    code = "class Mine(EwcPenalty):\n    def end_task(self, stage): pass"
-    arguments = write_plugin(tmp_path, code, "defaults: [ewc, _self_]\npenalty: {_target_: my_method.Mine}")
-    assert main(["check", *map(str, arguments)]) == 1
-    assert "FAILED  Mine.end_task is" in capsys.readouterr().out

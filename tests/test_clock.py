@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cl_sweep.replay import DriftClock, FixedCue, Gate, KlCue, PerfCue
+from cl_sweep.replay.clock import ProbeStep
 from cl_sweep.replay.cues import Reading
-from cl_sweep.replay.mixers import ProbeStep
 from cl_sweep.replay.schedule import Step
 
 
@@ -34,8 +34,12 @@ def replay_steps(decisions):
     return [at for at, decision in enumerate(decisions, 1) if decision.passes]
 
 
-def cued(mixer, **changes):
-    return DriftClock(clock_settings(**changes), probe_settings(), mixer)
+def fixed(cue, weight, **changes):
+    return FixedCue(clock_settings(**changes), probe_settings(), cue, weight)
+
+
+def gated(**changes):
+    return Gate(clock_settings(), probe_settings(), 2, **changes)
 
 
 @given(st.floats(1e-8, 1e3))
@@ -67,7 +71,7 @@ def test_stream_scope_spends_the_first_tasks_thresholds():
 
 @pytest.mark.parametrize(("lengths", "words"), [([1] * 23, "before its day"), ([0] * 24 + [1] * 50, "length zero")])
 def test_no_day_means_no_replay_and_a_warning(lengths, words):
-    clock = cued(FixedCue(KlCue(), 2))
+    clock = fixed(KlCue(), 2)
     assert replay_steps(drive(clock, lengths, ScriptedProber(kl=range(99)))) == []
     [warning] = clock.end_task(stage())
     assert words in warning
@@ -79,20 +83,20 @@ def test_speed_leaves_the_day_and_hurries_the_rest():
 
 
 def test_probes_come_every_8_steps_after_a_day_without_cues():
-    decisions = drive(cued(FixedCue(KlCue(), 100)), [1] * 50, ScriptedProber(kl=[5, 9, 20]))
+    decisions = drive(fixed(KlCue(), 100), [1] * 50, ScriptedProber(kl=[5, 9, 20]))
     assert [at for at, decision in enumerate(decisions, 1) if "cue_kl" in decision.trace] == [32, 40, 48]
     assert decisions[23].trace["day"] == 24
 
 
 def test_one_deviation_at_lambda_2_pushes_twice_as_hard_as_the_weights():
-    decisions = drive(cued(FixedCue(KlCue(), 2)), [0.5] * 40, ScriptedProber(kl=[1, 3]))
+    decisions = drive(fixed(KlCue(), 2), [0.5] * 40, ScriptedProber(kl=[1, 3]))
     assert decisions[31].trace["tau"] == 16
     assert decisions[39].trace["tau"] == 20 + 2 * (8 * 0.5)
 
 
 @given(st.lists(st.floats(0, 50), min_size=1, max_size=30), st.floats(0, 8))
 def test_tau_follows_the_formula_and_never_runs_backwards(cues, weight):
-    decisions = drive(cued(FixedCue(KlCue(), weight)), [0.25] * (24 + 8 * len(cues)), ScriptedProber(kl=cues))
+    decisions = drive(fixed(KlCue(), weight), [0.25] * (24 + 8 * len(cues)), ScriptedProber(kl=cues))
     scores = [(cue - fmean(cues[:at])) / max(pstdev(cues[:at]), 1e-3) for at, cue in enumerate(cues, 1)]
     pushed = sum(weight * 2.0 * min(max(score, 0), 3) for score in scores)
     taus = [decision.trace["tau"] for decision in decisions]
@@ -104,7 +108,7 @@ def test_tau_follows_the_formula_and_never_runs_backwards(cues, weight):
 def test_replays_do_not_depend_on_the_unit_of_length(lengths, power):
     def steps(scale):
         prober = ScriptedProber(kl=[math.sin(at) + at / 9 for at in range(30)])
-        return replay_steps(drive(cued(FixedCue(KlCue(), 2)), [scale * length for length in lengths], prober))
+        return replay_steps(drive(fixed(KlCue(), 2), [scale * length for length in lengths], prober))
 
     assert steps(1) == steps(2.0**power)
 
@@ -119,28 +123,28 @@ def test_every_threshold_below_tau_is_crossed_once(lengths):
 
 
 def test_a_rare_cue_is_clipped_and_noise_is_floored():
-    clipped = drive(cued(FixedCue(KlCue(), 1)), [1] * (24 + 8 * 26), ScriptedProber(kl=[0] * 25 + [1]))[-1].trace
+    clipped = drive(fixed(KlCue(), 1), [1] * (24 + 8 * 26), ScriptedProber(kl=[0] * 25 + [1]))[-1].trace
     assert (clipped["s_kl"], clipped["z_kl"]) == (pytest.approx(5), 3 * 8)
-    noise = drive(cued(FixedCue(KlCue(), 1)), [1] * 40, ScriptedProber(kl=[0, 2e-7]))[-1].trace
+    noise = drive(fixed(KlCue(), 1), [1] * 40, ScriptedProber(kl=[0, 2e-7]))[-1].trace
     assert noise["s_kl"] == pytest.approx(1e-4)
 
 
 @pytest.mark.parametrize(("scope", "moves"), [("task", 2), ("stream", 1)])
 def test_one_large_kl_silences_the_cue_only_in_stream_scope(scope, moves):
-    clock = cued(FixedCue(KlCue(), 2), scope=scope)
+    clock = fixed(KlCue(), 2, scope=scope)
     drive(clock, [1] * 40, ScriptedProber(kl=[0, 1000]))
     drive(clock, [1] * 40, ScriptedProber(kl=[0.1, 0.2]))
     assert clock.summary()["moved_the_clock"] == {"kl": moves}
 
 
 def test_perf_is_the_drop_and_never_a_gain():
-    decisions = drive(cued(FixedCue(PerfCue(), 1)), [1] * 40, ScriptedProber(score=[0.75, 0.125]))
+    decisions = drive(fixed(PerfCue(), 1), [1] * 40, ScriptedProber(score=[0.75, 0.125]))
     assert (decisions[31].trace["cue_perf"], decisions[39].trace["cue_perf"]) == (0, 0.375)
 
 
 @pytest.mark.parametrize("compares", ["z", "s"])
 def test_the_gate_matches_autograd_and_torchs_adam(compares):
-    draw, gate = random.Random(0), Gate(2, "weights", 0.05, compares=compares)
+    draw, gate = random.Random(0), gated(compares=compares)
     raw = torch.tensor([0, *[math.log(math.expm1(2))] * 2], dtype=torch.float64, requires_grad=True)
     optimizer = torch.optim.Adam([raw], lr=0.05)
     for at in range(60):
@@ -159,33 +163,33 @@ def test_the_gate_matches_autograd_and_torchs_adam(compares):
 
 
 def test_the_clock_advances_before_the_gate_learns_and_a_rounding_tie_is_a_tie():
-    trace = drive(cued(Gate(2, "weights", 0.05)), [1] * 40, ScriptedProber(kl=[0.1, 0.7], score=[0.5, 0.125]))[-1].trace
+    trace = drive(gated(compares="s"), [1] * 40, ScriptedProber(kl=[0.1, 0.7], score=[0.5, 0.125]))[-1].trace
     assert trace["tau"] == pytest.approx(40 + 0.5 * 2 * 8 + 0.5 * 2 * 8)
     assert trace["alpha"] == 0.5
     assert trace["lambda_kl"] < 2
 
 
 def test_the_gates_state_lasts_for_the_stream():
-    clock = cued(Gate(2, "weights", 0.05))
+    clock = gated()
     learned = drive(clock, [1] * 56, ScriptedProber(kl=[1, 2, 3, 4]))[-1].trace["alpha"]
     clock.start_task(stage())
     assert clock.summary()["alpha"] == learned > 0.5
 
 
 def test_a_fixed_alpha_stays():
-    trace = drive(cued(Gate(2, "weights", 0.05, alpha=0.25)), [1] * 40, ScriptedProber(kl=[1, 2]))[-1].trace
+    trace = drive(gated(alpha=0.25), [1] * 40, ScriptedProber(kl=[1, 2]))[-1].trace
     assert (trace["alpha"], trace["tau"]) == (0.25, pytest.approx(40 + 0.25 * 2 * 8))
 
 
 def test_the_gates_targets(monkeypatch):
-    gate, seen = Gate(2, "hidden", 0.05), []
-    monkeypatch.setattr(gate, "learn", seen.append)
-    drive(cued(gate), [1] * 24 + [0.5] * 8 + [2] * 8, ScriptedProber(hidden=[1, 3]))
+    gate, seen = gated(target="hidden"), []
+    monkeypatch.setattr(gate, "learn", lambda step: seen.append(step) or {})
+    drive(gate, [1] * 24 + [0.5] * 8 + [2] * 8, ScriptedProber(hidden=[1, 3]))
     assert [(step.weight_drift, step.hidden_drift) for step in seen] == [(0.5, 1), (2, 1.5)]
 
 
 @pytest.mark.parametrize(("target", "rises"), [("weights", True), ("hidden", False)])
 def test_the_target_chooses_what_lambda_follows(target, rises):
-    gate = Gate(2, target, 0.05)
+    gate = gated(target=target)
     gate.learn(ProbeStep({"kl": 1, "perf": 0}, {"kl": 1, "perf": 0}, weight_drift=3, hidden_drift=1))
     assert (gate.learned()["lambda_kl"] > 2) == rises

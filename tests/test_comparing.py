@@ -15,7 +15,6 @@ from safetensors.torch import load
 import cl_sweep
 from cl_sweep.cli import main
 from cl_sweep.methods.interface.memory import Memory
-from cl_sweep.methods.interface.rules import reservoir
 
 METHODS = "none,mix,ewc,derpp,inclora,per_task,moelora,sapt,magmax,sure,tasl,joint"
 SHORT = (*LEARNS, "train.epochs=1", "eval.limit=4", "eval.matrix=ends")
@@ -108,9 +107,9 @@ def test_the_reservoir_rule_holds_each_example_equally_often_whatever_its_task()
             replace(stage(seed=seed, name=name), examples=[example(name=item) for item in name], earlier=("",) * at)
             for at, name in enumerate(["abcdef", "gh", "unused"])
         ]
-        memory = Memory(0.5, tasks)
+        memory = Memory(0.5, tasks, "reservoir")
         for task in tasks[:2]:
-            reservoir(memory, None, task)
+            memory.apply_rule(None, task)
         held.update(item.id for item in memory)
     assert [held[name] / 600 for name in "abcdefgh"] == pytest.approx([4 / 8] * 8, abs=0.07)
 
@@ -128,7 +127,9 @@ def test_a_rule_takes_the_place_of_any_methods_own(study, method):
         runner_for(study, f"method={method}", "memory.rule=reservoir", "memory.fraction=0.25"), 2, "end"
     )
     assert len(runner.memory) == 8 and set(runner.memory) <= {*runner.stages[0].examples, *runner.stages[1].examples}
-    assert runner.parts.label.endswith("(reservoir memory)" if method == "gate" else "memory in place of its own)")
+    assert plan(f"method={method}", "memory.rule=reservoir")[0].label.endswith(
+        "(reservoir memory)" if method == "gate" else "memory in place of its own)"
+    )
     assert runner.record.examples_kept == (16 if method == "gate" else 8)  # with its probes
 
 

@@ -7,13 +7,13 @@ from dataclasses import asdict
 
 import pytest
 import yaml
-from helpers import QUICK, hash_of, plan, refusal, settings_of, write
+from helpers import QUICK, ROOT, hash_of, options_in, plan, refusal, settings_of, write
 
 from cl_sweep.cli import main
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.grid import expand
 from cl_sweep.model.tiny import tiny_folder
-from cl_sweep.store import identity
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import expand
+from cl_sweep.store import migrate
 
 LISTED = ("dry_run=true", "launcher.estimate=false")
 
@@ -38,9 +38,9 @@ def test_the_defaults_are_the_papers():
 
 
 def test_forevers_settings():
-    method = settings_of("method=forever").method
-    assert method.schedule["clock"]["ladder"] == [1, 2, 4, 7, 15, 30, 60, 90, 120]
-    assert (method.replay.closing, method.penalty["strength"]) == (True, 1e-3)
+    settings = settings_of("method=forever")
+    assert settings.schedule.algorithm["clock"]["ladder"] == [1, 2, 4, 7, 15, 30, 60, 90, 120]
+    assert (settings.schedule.replay.closing, settings.method.algorithm["strength"]) == (True, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -61,23 +61,16 @@ def test_values_work_as_typed(arguments, labels):
     assert [run.label for run in plan(*arguments)] == labels
 
 
-@pytest.mark.parametrize(
-    ("experiment", "count"),
-    [
-        ("table1", 24),
-        ("diagnosis", 56),
-        ("demo", 3),
-        ("controls", 21),
-        ("lab_timing", 120),
-        ("lab_robustness", 24),
-        ("lab_baselines", 26 * 6),
-        ("lab_confirmation", 12),
-        ("measured", 27),
-        ("measured_forecast", 36),
-        ("baselines", 24 * 8),
-    ],
-)
-def test_experiments(experiment, count, capsys, tmp_path):
+@pytest.mark.parametrize("experiment", sorted(options_in("experiment")))
+def test_every_experiment_composes(experiment):
+    grid = expand(
+        Composer(), [f"experiment={experiment}", *QUICK, "order=1", "seed=1", "data.holdout=8"], multirun=False
+    )
+    assert grid.is_sweep and len(grid.points) > 1
+
+
+@pytest.mark.parametrize(("experiment", "count"), [("table1", 24), ("controls", 21)])
+def test_an_experiments_runs(experiment, count, capsys, tmp_path):
     assert main([f"experiment={experiment}", "model=tiny", "launcher=local", *LISTED, f"output_dir={tmp_path}"]) == 0
     assert f"{count} runs would start" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
@@ -113,11 +106,11 @@ def test_settings_that_a_method_ignores_make_one_run_and_the_user_is_told(study,
         ("method.target=hidden", "for method=fixed"),
         ("method=gaet", "Did you mean 'gate'"),
         ("experiment=table2", "Did you mean 'table1'"),
-        ("lambda=-1", "from 0 up"),
-        ("lambda=nan", "from 0 up"),
-        ("lambda=two", "from 0 up"),
+        ("lambda=-1", "greater than or equal to 0"),
+        ("lambda=nan", "finite"),
+        ("lambda=two", "valid number"),
         ("method=gate lambda=0", "above 0"),
-        ("order=0", "from 1 up"),
+        ("order=0", "order=0 is not valid"),
         ("stream=superni order=3", "Choose from 1, 2"),
         ("order=all", "--multirun"),
         ("lambda=2,4", "--multirun"),
@@ -139,7 +132,7 @@ def test_settings_that_a_method_ignores_make_one_run_and_the_user_is_told(study,
         ("method=none clock.ladder=[2,1]", "rising list"),
         ("clock.ladder=[1,2", "Cannot read"),
         ("probe.source=heldout", "data.holdout"),
-        ("data.holdout=1000", "nothing to train on"),
+        ("data.holdout=1000", "takes all 1000 rows"),
         ("study=../up", "one folder"),
         ("method=uniform method.match=none", "makes no replay passes"),
         ("method=uniform method.match=gaet", "Did you mean 'gate'"),
@@ -160,7 +153,7 @@ def test_settings_that_a_method_ignores_make_one_run_and_the_user_is_told(study,
     ],
 )
 def test_bad_input_ends_in_a_line_or_two_before_any_weights_load(study, capsys, monkeypatch, tmp_path, argument, words):
-    monkeypatch.setattr("cl_sweep.train.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("cl_sweep.model.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
     assert words in refusal(capsys, study.arguments(*argument.replace("{tmp}", str(tmp_path)).split()))
 
 
@@ -183,7 +176,9 @@ def test_one_bad_run_stops_a_sweep_before_it_starts(study, capsys):
         ("mine", "name: [", "not valid YAML"),
         ("mine", "name: m\nschedul: {_target_: cl_sweep.replay.LastStep}", "Did you mean 'schedule'"),
         ("mine", "name: m\nmemory: ${memory}\nreplay: ${replay}\nschedule: {_target_: my_nothing.X}", "Cannot import"),
-        ("mine", "name: m\npenalty: {_target_: cl_sweep.replay.KlCue}", "Penalty subclass"),
+        ("mine", "name: m\npenalty: {_target_: cl_sweep.replay.KlCue}", "'penalty' is unknown"),
+        ("mine", "defaults: [uniform, _self_]\n_target_: cl_sweep.methods.lwf.Lwf", "no schedule to spend it"),
+        ("mine", "defaults: [end, _self_]\nschedule: {_target_: cl_sweep.replay.LastStep}", "and a `schedule` too"),
     ],
 )
 def test_faults_in_a_users_method_file(study, capsys, tmp_path, name, content, words):
@@ -198,9 +193,9 @@ def test_faults_in_a_users_experiment(study, capsys, tmp_path, line, words):
 
 
 def test_a_plugin_is_named_by_its_source_and_the_modules_it_imports(tmp_path):
-    write(tmp_path / "method" / "mine.yaml", "name: mine\npenalty: {_target_: my_part.Mine}")
+    write(tmp_path / "method" / "mine.yaml", "name: mine\n_target_: my_part.Mine")
     write(
-        tmp_path / "my_part.py", "import json, my_helper\nfrom cl_sweep.replay import Penalty\nclass Mine(Penalty): ..."
+        tmp_path / "my_part.py", "import json, my_helper\nfrom cl_sweep.methods import Method\nclass Mine(Method): ..."
     )
     hashes = []
     for name, content in [("my_helper", "A = 1"), ("my_plots", "B = 1"), ("my_helper", "A = 2")]:
@@ -223,7 +218,7 @@ def test_text_keys_are_taken_as_typed(tmp_path):
 
 def test_cfg_job_shows_the_config(capsys):
     assert main(["--cfg", "job", "--resolve", "lambda=0.5"]) == 0
-    assert yaml.safe_load(capsys.readouterr().out)["method"]["schedule"]["mixer"]["weight"] == 0.5
+    assert yaml.safe_load(capsys.readouterr().out)["method"]["weight"] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -286,7 +281,7 @@ def test_a_model_is_named_by_its_content_and_not_its_path(tmp_path):
 
 
 def test_a_later_key_at_its_old_value_orphans_no_run(monkeypatch):
-    monkeypatch.setitem(identity.LATER_KEYS, ("clock", "speed"), 1)
+    monkeypatch.setitem(migrate.LATER_KEYS, ("clock", "speed"), 1)
     assert "speed" not in plan()[0].identity["method"]["schedule"]["clock"]
     assert plan("clock.speed=2")[0].identity["method"]["schedule"]["clock"]["speed"] == 2
 
@@ -295,8 +290,7 @@ def test_help_validation_status_and_tables_import_no_torch(study):
     study.run()
     commands = [
         ["--cfg", "job"],
-        [*QUICK, "-m", "method=gate,ewc,forever", "dry_run=true"],
-        [*QUICK, "experiment=baselines", "order=1", "dry_run=true"],
+        [*QUICK, "-m", "method=gate,ewc,forever", *LISTED],
         ["lamda=2"],
         ["status", str(study.output_dir)],
         ["tables", str(study.output_dir), "--report"],
@@ -304,6 +298,7 @@ def test_help_validation_status_and_tables_import_no_torch(study):
     ]
     program = (
         "import atexit, sys; from cl_sweep.cli import main; atexit.register(lambda: print('torch' in sys.modules)); "
+        f"import {', '.join(f'cl_sweep.methods.{path.stem}' for path in ROOT.glob('cl_sweep/methods/[a-z]*.py'))}; "
         f"[print('exit', main(arguments)) for arguments in {commands!r}]"
     )
     lines = subprocess.run(
@@ -312,11 +307,9 @@ def test_help_validation_status_and_tables_import_no_torch(study):
     assert [line for line in lines if line.startswith("exit ")] == [
         "exit 0",
         "exit 0",
-        "exit 0",
         "exit 2",
         "exit 0",
         "exit 0",
     ]
     assert any("baseline, derpp, end, even, ewc" in line for line in lines)
-    assert sum(line.startswith("In all: ") and "of memory" in line for line in lines) == 2
     assert lines[-1] == "False"

@@ -131,8 +131,8 @@ def test_the_holdout_takes_rows_beyond_the_limit_first():
 
     assert select(10, 5).train == select(10, 0).train
     tight = select(18, 5)
-    assert (len(tight.train), tight.heldout) == (15, select(10, 5).heldout)
-    assert not set(tight.train) & set(tight.heldout)
+    assert (len(tight.train), tight.holdout) == (15, select(10, 5).holdout)
+    assert not set(tight.train) & set(tight.holdout)
     assert (len(tight.scored), tight.scored_in_train) == (3, 3)
 
 
@@ -140,7 +140,7 @@ def test_scoring_the_holdout_leaves_training_alone_and_probes_apart():
     usual = load("data.holdout=12")["mood"]
     tuning = load("data.holdout=12", "eval.split=holdout", "eval.limit=9")["mood"]
     assert tuning.train == usual.train
-    assert (tuning.scored, tuning.heldout, tuning.scored_in_train) == (usual.heldout[:9], usual.heldout[9:], 0)
+    assert (tuning.scored, tuning.holdout, tuning.scored_in_train) == (usual.holdout[:9], usual.holdout[9:], 0)
 
 
 def test_the_demos_splits_share_no_sentence():

@@ -6,10 +6,16 @@ import pytest
 import torch
 import transformers
 from helpers import example, refusal, write
-from models import learner_for, save_model
+from models import (
+    TWO_STEPS,
+    learner_for,
+    model_folder,
+)
 
 import cl_sweep
-from cl_sweep.train.loop import Runner
+from cl_sweep.errors import UserError
+from cl_sweep.model.device import choose_device
+from cl_sweep.model.learner import Learner
 
 
 @pytest.fixture
@@ -20,42 +26,51 @@ def old_driver(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
 
+def failing(error):
+    def first_kernel(*arguments, **options):
+        raise error
+
+    return first_kernel
+
+
 @pytest.mark.parametrize(("build", "words"), [("13.0", "built for CUDA 13.0"), (None, "built without CUDA")])
 def test_a_gpu_that_was_given_is_never_swapped_for_the_cpu(study, capsys, monkeypatch, old_driver, build, words):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     monkeypatch.setattr("torch.version.cuda", build)
+    monkeypatch.setattr("torch.ones", failing(RuntimeError("The driver is too old") if build else AssertionError()))
     message = refusal(capsys, study.arguments("compute.device=auto"))
     assert all(part in message for part in ("given GPU 3", "driver 535.183.01", words, "#the-right-torch"))
 
 
-def test_a_build_without_kernels_for_the_card_is_named(study, capsys, monkeypatch, old_driver):
-    def no_kernel(*arguments, **options):
-        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nSearch for")
-
-    for name, value in {"cuda.is_available": lambda: True, "cuda.device_count": lambda: 1, "ones": no_kernel}.items():
-        monkeypatch.setattr(f"torch.{name}", value)
-    message = refusal(capsys, study.arguments("compute.device=auto"))
-    assert "no kernel image" in message and "V100" in message
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [("no kernel image is available\nSearch for", "no kernel image.*V100"), ("out of memory", "no free memory")],
+)
+def test_a_gpu_that_cannot_run_a_kernel_is_named(monkeypatch, old_driver, error, words):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.ones", failing(RuntimeError(f"CUDA error: {error}")))
+    with pytest.raises(UserError, match=words):
+        choose_device("auto")
 
 
 def test_a_workstation_whose_gpu_goes_unused_is_told(study, capsys, old_driver):
-    study.run("compute.device=auto")
+    study.run("compute.device=auto", "method=none", *TWO_STEPS)
     assert "has a GPU that torch cannot use" in capsys.readouterr().out
 
 
-def test_after_running_out_of_memory_the_cache_shrinks_and_the_size_is_remembered(tmp_path, monkeypatch):
-    learner = learner_for(save_model("qwen3", tmp_path))
+def test_after_running_out_of_memory_the_cache_shrinks_and_the_size_is_remembered(monkeypatch):
+    learner = learner_for(model_folder("qwen3"))
     batch = [example(prompt=range(at, at + 20)) for at in range(8)]
     outputs, full_cache = learner.generate(batch), len(learner.engine.cache.memory)
-    attention, sizes = learner.engine._attention, []
+    attention, sizes = learner.engine.attention, []
 
-    def small_memory(layout):  # the cache has been allocated by now
+    def small_memory(layout, decoder):  # the cache has been allocated by now
         sizes.append(len(layout.slots))
         if len(learner.engine.cache.memory) > full_cache / 4:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return attention(layout)
+        return attention(layout, decoder)
 
-    monkeypatch.setattr(learner.engine, "_attention", small_memory)
+    monkeypatch.setattr(learner.engine, "attention", small_memory)
     assert learner.generate(batch) == learner.generate(batch) == outputs
     assert sizes == [8, 4] + [2] * 8
     learner.generate([example(prompt=range(at, at + 7)) for at in range(8)])
@@ -65,14 +80,14 @@ def test_after_running_out_of_memory_the_cache_shrinks_and_the_size_is_remembere
 @pytest.mark.gpu
 @pytest.mark.parametrize(("typed", "expected"), [((), True), (("compute.deterministic=false",), False)])
 def test_a_gpu_is_deterministic_by_default_and_for_the_run_alone(study, monkeypatch, gpu, typed, expected):
-    advance, seen = Runner.advance, set()
+    update, seen = Learner.update, set()
 
-    def watching(runner):
+    def watching(*arguments):
         seen.add((torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.cudnn_sdp_enabled()))
-        advance(runner)
+        return update(*arguments)
 
-    monkeypatch.setattr(Runner, "advance", watching)
-    run = study.run("method=none", "train.limit=4", "compute.device=cuda", *typed)
+    monkeypatch.setattr(Learner, "update", watching)
+    run = study.run("method=none", *TWO_STEPS, "eval.max_new_tokens=1", "compute.device=cuda", *typed)
     assert seen == {(expected, False)} and run.result["provenance"]["deterministic"] == expected
     assert torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
 
@@ -82,7 +97,7 @@ def test_loading_a_model_leaves_the_callers_process_as_it_is(study, monkeypatch,
         logging = transformers.logging
         return torch.backends.cuda.cudnn_sdp_enabled(), logging.get_verbosity(), logging.is_progress_bar_enabled()
 
-    before, run = settings(), study.run("method=none", "train.limit=4")
-    monkeypatch.setattr("cl_sweep.model.allocator.ctypes", None)
+    before, run = settings(), study.run("method=none", *TWO_STEPS)
+    monkeypatch.setattr("cl_sweep.model.device.ctypes", None)
     assert len(cl_sweep.load_model(run.path, device=device).generate(["A"], 2)) == 1
     assert settings() == before == (True, transformers.logging.WARNING, True)

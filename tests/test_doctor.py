@@ -10,8 +10,8 @@ from helpers import write
 from models import save_model
 
 from cl_sweep.cli import main
-from cl_sweep.model.cache import DecodingCache
-from cl_sweep.model.packed import PackedEngine
+from cl_sweep.model.fast.decoding import DecodingCache
+from cl_sweep.model.fast.engine import PackedEngine
 
 TOPICS = ["output folder", "W&B", "data and model", "device", "loading", "fast path", "memory", "speed"]
 

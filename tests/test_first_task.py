@@ -1,64 +1,34 @@
 """A shared first task changes no run, whatever any run says of itself."""
 
+import shutil
+
 import pytest
 from helpers import Study, write_plugin
 
 from cl_sweep.methods.olora import OLora
 
-PENALTY, BATCHES = "penalty: {_target_: my_method.Mine}", "batches: {_target_: my_method.Mine}"
-METHOD = "_target_: my_method.Mine"
-CLAIM = "acts_in_first_task = False"
-
-# A file, its class, and whether it can reuse a plain first task.
+# A class, and whether it can reuse a plain first task.
 CASES = {
-    "inherits the claim": (
-        "defaults: [ewc, _self_]\n" + PENALTY,
-        """class Mine(EwcPenalty):
-    def loss(self, weights, replaying):
-        ewc, l2 = super().loss(weights, replaying), (weights**2).sum()
-        return l2 if ewc is None else ewc + l2""",
-        False,
-    ),
-    "keeps the claim": ("defaults: [ewc, _self_]\n" + PENALTY, "class Mine(EwcPenalty): pass", True),
     "acts late": (
-        PENALTY,
-        f"""class Mine(Penalty):
-    {CLAIM}
-    steps = 0
-    def after_step(self, step): self.steps += 1
-    def loss(self, weights, replaying): return self.steps * weights.abs().sum() if self.steps > 5 else None""",
+        """class Mine(Method):
+    def penalty(self, model, replaying): return model.weights.abs().sum() if model.call.step > 5 else None""",
         False,
     ),
     "other batches": (
-        BATCHES,
-        f"class Mine(BatchSource):\n    {CLAIM}\n    def batch(self, stage, step): return stage.examples[:step]",
+        "class Mine(Method):\n    def choose_batch(self, model, step): return self.task.examples[:step]",
         False,
     ),
-    "observes after steps": (
-        PENALTY,
-        f"""class Mine(Penalty):
-    {CLAIM}
+    "looks at the weights": (
+        """class Mine(Method):
     path = 0.0
-    def start_task(self, stage, learner): self.weights, self.acts = learner.weights, bool(stage.previous_examples)
-    def after_step(self, step):
-        try: self.path += self.weights.norm().item()
+    def observe(self, model, batch, step):
+        super().observe(model, batch, step)
+        try: self.path += model.weights.norm().item()
         except BaseException: pass
-    def loss(self, weights, replaying): return self.path * weights.abs().mean() if self.acts else None""",
-        False,
-    ),
-    "observes in its loss": (
-        PENALTY,
-        f"""class Mine(Penalty):
-    {CLAIM}
-    path = 0.0
-    def start_task(self, stage, learner): self.acts = bool(stage.previous_examples)
-    def loss(self, weights, replaying):
-        self.path += weights.norm().item()
-        return self.path * weights.abs().mean() if self.acts else None""",
+    def penalty(self, model, replaying): return self.path * model.weights.abs().mean() if self.task.index else None""",
         False,
     ),
     "follows the losses": (
-        METHOD,
         """class Mine(Method):
     total = 0.0
     def observe(self, model, batch, step): self.total += model.update(model.gradient(batch)).loss
@@ -66,7 +36,6 @@ CASES = {
         True,
     ),
     "keeps a gradient": (
-        METHOD,
         """class Mine(Method):
     def observe(self, model, batch, step):
         self.last = model.gradient(batch)
@@ -75,50 +44,33 @@ CASES = {
         False,
     ),
     "another learning rate": (
-        METHOD,
         "class Mine(Method):\n    def observe(self, model, batch, step): model.update(model.gradient(batch), lr=0.01)",
         False,
     ),
     "no dropout": (
-        METHOD,
         """class Mine(Method):
     def observe(self, model, batch, step): model.update(model.gradient(batch, dropout=False))""",
         False,
     ),
     "skips the last step": (
-        METHOD,
         """class Mine(Method):
     def observe(self, model, batch, step):
         if step < 8: super().observe(model, batch, step)""",
         False,
     ),
     "starts elsewhere": (
-        METHOD,
         "class Mine(Method):\n    def begin_task(self, model, task): model.set_weights(model.weights + 0.01)",
         False,
     ),
     "edits at the end": (
-        METHOD,
         "class Mine(Method):\n    def end_task(self, model, task): model.set_weights(-3 * model.weights.flip(0))",
         True,
     ),
     "steps at the end": (
-        METHOD,
         "class Mine(Method):\n    def end_task(self, model, task): model.update(model.gradient(task.batch(1)))",
         True,
     ),
-    "a dataclass subclass": (
-        "defaults: [ewc, _self_]\npenalty: {_target_: my_method.Mine, l2: 0.1}",
-        """@dataclass
-class Mine(EwcPenalty):
-    strength: float
-    samples: int
-    l2: float
-    def __post_init__(self): super().__init__(self.strength, self.samples)""",
-        True,
-    ),
     "evaluates other weights": (
-        METHOD,
         "class Mine(Method):\n    def weights_for(self, model, task): return -3 * model.weights.flip(0)",
         True,
     ),
@@ -132,12 +84,11 @@ def baseline_alone(tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_plugin_neither_changes_another_run_nor_is_changed_by_it(study, tmp_path, baseline_alone, case):
-    file, code, can_reuse = CASES[case]
-    mine = write_plugin(tmp_path, code, file)
-    alone, baseline = study.run(*mine), study.run("method=baseline")
-    assert baseline.essence() == baseline_alone.essence() and not baseline.reused
-
-    alone = type(alone)(alone.path.rename(tmp_path / "first"))
+    code, can_reuse = CASES[case]
+    mine = write_plugin(tmp_path, code)
+    alone = study.run(*mine, "study=alone")
+    assert not (alone.path.parent / ".first_tasks").exists()
+    shutil.copytree(baseline_alone.path.parent / ".first_tasks", study.output_dir / "default" / ".first_tasks")
     after = study.run(*mine)
     assert after.essence() == alone.essence()
     assert after.reused == can_reuse
@@ -147,7 +98,6 @@ def test_a_plugin_neither_changes_another_run_nor_is_changed_by_it(study, tmp_pa
     ("first", "is_offered"),
     [
         ("method=olora", True),
-        ("method=agem", True),
         ("method=olora method.norm_strength=0.1", False),
         ("method=derpp", False),
     ],

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cl_sweep.replay import Forecast, UniformSteps
 from cl_sweep.replay.cues import Reading
-from cl_sweep.replay.predictor import fit_line
+from cl_sweep.replay.forecast import fit_line
 from cl_sweep.replay.schedule import Step
 
 FORECAST = ("method=forecast", "data.holdout=8")

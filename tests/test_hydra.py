@@ -12,8 +12,8 @@ from helpers import QUICK, hash_of, plan, refusal, settings_of, write
 
 import cl_sweep
 from cl_sweep.cli import main
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import expand
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.grid import expand
 
 GLOBAL = "# @package _global_\n"
 
@@ -180,19 +180,19 @@ def test_hydras_folders_are_the_output_dir(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "folder", "warns"),
+    ("content", "folder"),
     [
-        ("hydra: {run: {dir: there}}", "there", False),
-        ("output_dir: ${hydra:run.dir}\nhydra: {run: {dir: there}}", "there", False),
-        ("output_dir: mine\nhydra: {run: {dir: .}, output_subdir: null}", "mine", True),
-        ("hydra: {run: {dir: '${output_dir}'}}", "outputs", False),
-        ("hydra: {run: {dir: '${output_dir}/hydra'}}", "outputs", True),
+        ("hydra: {run: {dir: there}}", "there"),
+        ("output_dir: ${hydra:run.dir}\nhydra: {run: {dir: there}}", "there"),
+        ("output_dir: mine\nhydra: {run: {dir: .}, output_subdir: null}", "mine"),
+        ("hydra: {run: {dir: '${output_dir}'}}", "outputs"),
+        ("hydra: {run: {dir: '${output_dir}/hydra'}}", "outputs"),
     ],
 )
-def test_a_file_that_sets_output_dir_keeps_its_runs_there(tmp_path, content, folder, warns):
+def test_a_file_that_sets_output_dir_keeps_its_runs_there(tmp_path, content, folder):
     write(tmp_path / "experiment" / "mine.yaml", GLOBAL + content)
     found = expand(Composer([tmp_path]), ["experiment=mine"], multirun=False)
-    assert (found.points[0].settings.output_dir.name, bool(found.warnings)) == (folder, warns)
+    assert found.points[0].settings.output_dir.name == folder
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.tiny import tiny_folder
 from cl_sweep.sweep.freeze import FrozenCode
 
-PART = "from cl_sweep.replay import Penalty\nclass Mine(Penalty): ...\n"
+PART = "from cl_sweep.methods import Method\nclass Mine(Method): ...\n"
 # The plug-in's module, what it imports, and the helper that is edited. `a` and `b` are two config folders.
 LAYOUTS = {
     "a folder without __init__": ("a/my_part", "from my_tools.helper import X", "a/my_tools/helper"),
@@ -31,7 +31,7 @@ LAYOUTS = {
 def test_editing_a_helper_makes_a_new_run_and_a_job_gets_the_helper_too(tmp_path, layout):
     part, imports, helper = LAYOUTS[layout]
     target = ".".join([*part.split("/")[1:], "Mine"])
-    write(tmp_path / "a" / "method" / "mine.yaml", f"name: mine\npenalty: {{_target_: {target}}}")
+    write(tmp_path / "a" / "method" / "mine.yaml", f"name: mine\n_target_: {target}")
     write(tmp_path / f"{part}.py", f"{imports}\n{PART}")
     write(tmp_path / "b" / "my_between.py", "import my_tools.last")
     sys.path.append(str(tmp_path / "library"))
@@ -45,7 +45,7 @@ def test_editing_a_helper_makes_a_new_run_and_a_job_gets_the_helper_too(tmp_path
 
 
 def test_a_module_that_only_passes_a_class_on_counts_too(tmp_path):
-    write(tmp_path / "method" / "mine.yaml", "name: mine\npenalty: {_target_: my_front.Mine}")
+    write(tmp_path / "method" / "mine.yaml", "name: mine\n_target_: my_front.Mine")
     write(tmp_path / "my_part.py", PART)
     hashes = set()
     for value in (1, 2):

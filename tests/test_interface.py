@@ -11,9 +11,9 @@ from safetensors.torch import load
 from cl_sweep.cli import main
 from cl_sweep.methods.ewc import Ewc
 from cl_sweep.methods.olora import OLora
-from cl_sweep.model.packed import PackedEngine
-from cl_sweep.model.sampling import Sampling
-from cl_sweep.store import identity
+from cl_sweep.model.engines import sampler
+from cl_sweep.model.fast.engine import PackedEngine
+from cl_sweep.store import migrate
 
 WITH_MEMORY = "_target_: my_method.Mine\nmemory: ${memory}"
 
@@ -52,7 +52,7 @@ def test_growing_changes_no_logit_and_frozen_pairs_never_change(study, path, dev
         model.logits(task.examples[:2]),
         [part.detach().clone() for part in vars(model.layers()[0]).values() if torch.is_tensor(part)],
     )
-    with runner.turn("end_task"):
+    with runner.calling("end_task"):
         model.grow()
     torch.testing.assert_close(model.logits(task.examples[:2]), before, atol=1e-5, rtol=0)
     assert model.layers()[0].A.abs().max().item() == pytest.approx(64**-0.5, rel=0.02)
@@ -97,7 +97,7 @@ def test_sampling_follows_the_temperature_and_the_nucleus():
         (1, 0.7, [0, 2 / 3, 1 / 3]),
         (0.5, 1, [1 / 46, 36 / 46, 9 / 46]),
     ]:
-        drawn = Counter(Sampling(temperature, top_p, rows).chooser(rows)(logits, rows).tolist())
+        drawn = Counter(sampler(temperature, top_p, rows)(logits, rows).tolist())
         assert [drawn[token] / 4000 for token in range(3)] == pytest.approx(chances, abs=0.02)
         assert (drawn[0] == 0) == (top_p < 1)
 
@@ -273,11 +273,11 @@ def test_generation_costs_its_prompt_and_its_output(study):
 
 def test_the_costs_table_shows_passes_that_are_neither_training_nor_replay(study, capsys):
     ewc, _ = study.sweep("method=ewc,none")
-    assert ewc.tokens["penalty"] == pytest.approx(ewc.tokens["train"] / 3, rel=0.1)  # two tasks, once each
+    assert ewc.tokens["method"] == pytest.approx(ewc.tokens["train"] / 3, rel=0.1)  # two tasks, once each
     assert main(["tables", str(study.output_dir)]) == 0
     lines = (study.output_dir / "tables" / "costs.csv").read_text(encoding="utf-8-sig").splitlines()
     column = lines[0].split(",").index("other_tokens")
-    assert [float(line.split(",")[column]) for line in lines[1:]] == [0, ewc.tokens["penalty"]]
+    assert [float(line.split(",")[column]) for line in lines[1:]] == [0, ewc.tokens["method"]]
 
 
 def test_a_step_that_takes_no_gradient_still_has_its_true_loss_and_the_run_says_that_it_never_trained(study, tmp_path):
@@ -313,7 +313,6 @@ def test_a_step_that_takes_no_gradient_still_has_its_true_loss_and_the_run_says_
         ("def remember(self, model, task): return [1]", "memory: ${memory}", "holds examples"),
         ("strength: float = 1", "", "@dataclass"),
         ("pass", "strenght: 1", "'strenght' is unknown"),
-        ("pass", "penalty: {_target_: cl_sweep.replay.Penalty}", "cannot have `penalty`"),
         (
             "def observe(self, model, batch, step): model.update(model.gradient(batch).sum())",
             "",
@@ -389,11 +388,10 @@ def test_a_fields_default_is_a_key_and_part_of_the_identity(tmp_path):
     ]
 
 
-def test_a_released_plugins_misspelt_hook_is_a_warning_that_travels_with_the_result(study, tmp_path, capsys):
-    code = "class Mine(Penalty):\n    def after_steps(self, step): pass"
-    run = study.run(*write_plugin(tmp_path, code, "penalty: {_target_: my_method.Mine}"))
-    assert "Did you mean 'after_step'" in run.result["warnings"][0]
-    assert "Warning: Mine.after_steps" in capsys.readouterr().out
+def test_a_schedules_misspelt_hook_is_refused_as_a_methods_is(study, tmp_path, capsys):
+    code = "class Mine(Schedule):\n    def after_steps(self, step, prober): pass"
+    arguments = write_plugin(tmp_path, code, "_target_: my_method.Mine\nmemory: ${memory}\nreplay: ${replay}")
+    assert "Did you mean 'after_step'" in refusal(capsys, study.arguments(*arguments))
 
 
 @pytest.mark.parametrize(("cls", "changed"), [(OLora, "olora"), (Ewc, "ewc")])
@@ -405,15 +403,13 @@ def test_raising_a_methods_version_makes_new_runs_of_it_alone(monkeypatch, cls, 
 
 
 def test_a_later_field_at_its_old_value_orphans_no_run(monkeypatch):
-    monkeypatch.setitem(identity.LATER_KEYS, ("cl_sweep.methods.olora.OLora", "norm_strength"), 0)
+    monkeypatch.setitem(migrate.LATER_KEYS, ("cl_sweep.methods.olora.OLora", "norm_strength"), 0)
     assert "norm_strength" not in plan("method=olora")[0].identity["method"]["algorithm"]
     assert hash_of("method=olora", "method.norm_strength=1") != hash_of("method=olora")
 
 
 def test_the_tutorials_method_reaches_a_table_and_is_none_at_strength_0(study, capsys):
     folder = ROOT / "docs" / "examples" / "tutorial"
-    page = (ROOT / "docs" / "tutorial.md").read_text()
-    assert all(path.read_text() in page for path in (folder / "my_lwf.py", folder / "method" / "my_lwf.yaml"))
     none = study.run("method=none")
     without, lwf = (study.run("-cd", folder, "method=my_lwf", f"method.strength={value}") for value in (0, 1))
     assert none.adapter == without.adapter != lwf.adapter

@@ -1,149 +1,104 @@
 """The fast path against transformers' own forward pass, and the learner's arithmetic."""
 
-import random
 from dataclasses import replace
 
 import pytest
 import torch
 from helpers import example, train_settings
-from models import CONFIGS, EOS, learner_for, save_model
+from models import (
+    ALL_LAYERS,
+    CONFIGS,
+    EOS,
+    assert_same,
+    gradient,
+    learner_for,
+    mixed_batch,
+    model_folder,
+    reference_gradient,
+    reference_logits,
+    reference_output,
+)
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from cl_sweep.model.kernels import Kernels, has_onednn
+from cl_sweep.model.fast.kernels import Kernels, has_onednn
 from cl_sweep.replay import KlCue, PerfCue
-from cl_sweep.replay.prober import Prober
-
-ALL_LAYERS = "lora.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {name: save_model(name, tmp_path_factory.mktemp(name)) for name in CONFIGS}
-
-
-def mixed_batch(size=7):
-    """Two instructions and none, inputs from empty to longer than an attention piece, and answers of any length."""
-    draw = random.Random(0)
-
-    def tokens(count):
-        return [draw.randrange(EOS) for _ in range(count)]
-
-    instructions = [tokens(9), tokens(140), []]
-    inputs = [5, 0, 150, 31, 2, 17, 8] * 2
-    return [
-        example(
-            instructions[at % 3] + tokens(inputs[at] + (at > 6)),
-            [*tokens(at % 5), EOS],
-            len(instructions[at % 3]),
-            str(at),
-            max_new_tokens=3 + at,
-        )
-        for at in range(size)
-    ]
-
-
-def reference_logits(learner, item):
-    """One example alone, through PEFT and transformers."""
-    ids = torch.tensor([item.prompt + item.answer], device=learner.device)
-    return learner.adapter.model(input_ids=ids).logits[0, len(item.prompt) - 1 : -1].float()
-
-
-def reference_gradient(learner, batch):
-    learner.adapter.gradient.zero_()
-    logits = torch.cat([reference_logits(learner, item) for item in batch])
-    loss = torch.nn.functional.cross_entropy(
-        logits, torch.tensor([t for item in batch for t in item.answer], device=learner.device)
-    )
-    loss.backward()
-    return loss.item(), learner.adapter.gradient.clone()
-
-
-def reference_output(learner, item):
-    tokens = []
-    while len(tokens) < item.max_new_tokens:
-        ids = torch.tensor([[*item.prompt, *tokens]], device=learner.device)
-        if (token := learner.adapter.model(input_ids=ids).logits[0, -1].argmax().item()) == learner.engine.eos:
-            break
-        tokens.append(token)
-    return tokens
-
-
-def gradient(learner, batch, seed=0):
-    return learner.accumulate_gradient(batch, seed).item(), learner.adapter.gradient.clone()
+from cl_sweep.replay.probes import Prober
 
 
 def take_step(learner, batch, optimizer, lr):
     return learner.update(*learner.gradient(batch, 0), optimizer, lr)
 
 
-def assert_same(ours, theirs, tolerance=1e-4):
-    assert ours[0] == pytest.approx(theirs[0], abs=tolerance)
-    assert theirs[1].abs().max() > 100 * tolerance or tolerance > 1e-3
-    torch.testing.assert_close(ours[1], theirs[1], atol=tolerance, rtol=0)
-
-
-@pytest.mark.parametrize("architecture", CONFIGS)
-def test_loss_gradients_and_outputs_equal_transformers(folders, architecture, device):
-    options = (folders[architecture], "lora.dropout=0", f"compute.device={device}", "model.precision=fp32")
-    learner, plain, batch = learner_for(*options), learner_for(*options, "compute.path=plain"), mixed_batch()
+@pytest.mark.parametrize(
+    ("architecture", "device"),
+    [
+        *((name, "cpu") for name in CONFIGS),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("sliding", "gpt2")),
+    ],
+    indirect=["device"],
+)
+def test_loss_gradients_and_outputs_equal_transformers(architecture, device):
+    options, batch = (model_folder(architecture), "lora.dropout=0", "model.precision=fp32"), mixed_batch(5)
+    learner, plain = learner_for(*options, f"compute.device={device}"), learner_for(*options, "compute.path=plain")
     assert learner.engine.name == ("plain" if architecture in ("mixed", "capped", "gpt2") else "fast")
     assert_same(gradient(learner, batch), reference_gradient(plain, batch))
-    with torch.no_grad():
-        assert learner.engine.generate(batch) == [reference_output(plain, item) for item in batch]
+    assert learner.generate_tokens(batch) == [reference_output(plain, item) for item in batch]
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "llama", "mistral"])
-@pytest.mark.parametrize("targets", ["lora.r=8", ALL_LAYERS])
-def test_both_paths_agree_even_with_dropout(folders, monkeypatch, architecture, targets, device):
+@pytest.mark.parametrize(("architecture", "targets"), [("qwen3", "lora.r=8"), ("llama", ALL_LAYERS)])
+def test_both_paths_agree_even_with_dropout(monkeypatch, architecture, targets, device):
     # As for a model of real size.
-    monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
-    monkeypatch.setattr("cl_sweep.model.decoder.MLP_PIECE_TOKENS", 50)
-    options = (folders[architecture], "lora.dropout=0.3", targets, f"compute.device={device}", "model.precision=fp32")
-    fast, plain, batch = learner_for(*options), learner_for(*options, "compute.path=plain"), mixed_batch()
-    assert_same(gradient(fast, batch), gradient(plain, batch))
-    assert gradient(fast, batch, seed=0)[0] != gradient(fast, batch, seed=1)[0]
+    monkeypatch.setattr("cl_sweep.model.fast.kernels.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("cl_sweep.model.fast.decoder.MLP_PIECE_TOKENS", 50)
+    options = (
+        model_folder(architecture),
+        "lora.dropout=0.3",
+        targets,
+        f"compute.device={device}",
+        "model.precision=fp32",
+    )
+    fast, plain, batch = learner_for(*options), learner_for(*options, "compute.path=plain"), mixed_batch(4)
+    assert_same(found := gradient(fast, batch), gradient(plain, batch))
+    assert found[0] != gradient(fast, batch, seed=1)[0]
     assert fast.generate(batch) == plain.generate(batch)
 
 
-def test_dropout_drops_at_its_rate_and_keeps_the_mean(folders, device):
-    adapter = learner_for(folders["llama"], "lora.dropout=0.05", f"compute.device={device}").adapter
+def test_dropout_drops_at_its_rate_and_keeps_the_mean(device):
+    adapter = learner_for(model_folder("llama"), "lora.dropout=0.05", f"compute.device={device}").adapter
     adapter.masks.draw(0, 20_000, None)
-    dropout = adapter.dropouts[-1]
-    assert not dropout.keep.equal(adapter.dropouts[0].keep)
+    dropout = adapter.masks.dropouts[-1]
+    assert not dropout.keep.equal(adapter.masks.dropouts[0].keep)
     output = dropout(torch.ones(20_000, dropout.width, device=device))
     assert (output == 0).float().mean().item() == pytest.approx(0.05, abs=0.001)
     assert output.mean().item() == pytest.approx(1, abs=0.002)
 
 
 @pytest.mark.parametrize("path", ["auto", "plain"])
-def test_rows_that_stop_early_leave_the_others_alone(folders, path):
-    learner, batch = learner_for(folders["qwen3"], f"compute.path={path}"), mixed_batch(14)
-    with torch.no_grad():
-        learner.engine.eos = learner.engine.generate(batch)[5][2]  # a token that this model does produce
-        expected = [reference_output(learner, item) for item in batch]
-        assert len(expected[5]) <= 2
-        assert learner.engine.generate(batch) == expected
+def test_rows_that_stop_early_leave_the_others_alone(path):
+    learner, batch = learner_for(model_folder("qwen3"), f"compute.path={path}"), mixed_batch(9)
+    learner.stop_token = learner.generate_tokens(batch)[5][2]  # a token that this model does produce
+    expected = [reference_output(learner, item) for item in batch]
+    assert len(expected[5]) <= 2 and learner.generate_tokens(batch) == expected
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_no_example_attends_to_another(folders, device, precision):
-    learner = learner_for(folders["qwen3"], f"compute.device={device}", f"model.precision={precision}")
+def test_no_example_attends_to_another(device, precision):
+    learner = learner_for(model_folder("qwen3"), f"compute.device={device}", f"model.precision={precision}")
     batch = mixed_batch()
     changed = [replace(batch[0], prompt=(*batch[0].prompt[:9], 7, 7, 7, 7, 7)), *batch[1:]]
     before, after = (learner.probe(examples, generate=False).hidden for examples in (batch, changed))
     assert [torch.equal(a, b) for a, b in zip(before, after, strict=True)] == [False] + [True] * 6
 
 
-def test_the_instruction_is_computed_once(folders):
+def test_the_instruction_is_computed_once():
     batch = [example([1, 2, 3, 10 + at], [5, EOS], shared=3) for at in range(8)]
-    assert len(learner_for(folders["qwen3"]).engine.layout(batch).tokens) == 3 + 8 * 2
+    assert len(learner_for(model_folder("qwen3")).engine.layout(batch).tokens) == 3 + 8 * 2
 
 
-def test_a_probe_that_follows_the_gold_answer_decodes_what_greedy_does(folders):
-    learner, batch = learner_for(folders["llama"]), mixed_batch()
-    with torch.no_grad():
-        greedy = learner.engine.generate(batch)
+def test_a_probe_that_follows_the_gold_answer_decodes_what_greedy_does():
+    learner, batch = learner_for(model_folder("llama")), mixed_batch()
+    greedy = learner.generate_tokens(batch)
     # Gold answers that agree with the model for none, some or all of its tokens, and beyond its limit.
     golden = [
         replace(item, answer=(*output[: 2 * at], 1, 1, EOS))
@@ -153,8 +108,8 @@ def test_a_probe_that_follows_the_gold_answer_decodes_what_greedy_does(folders):
 
 
 @pytest.mark.parametrize("micro_batch", ["null", "1"])
-def test_the_loss_is_a_mean_over_tokens_however_it_is_split(folders, monkeypatch, micro_batch):
-    learner = learner_for(folders["qwen3"], f"compute.micro_batch_size={micro_batch}")
+def test_the_loss_is_a_mean_over_tokens_however_it_is_split(monkeypatch, micro_batch):
+    learner = learner_for(model_folder("qwen3"), f"compute.micro_batch_size={micro_batch}")
 
     def logits(batch, layout):
         losses = torch.tensor([4.0 if len(item.answer) == 1 else 1.0 for item in batch for _ in item.answer])
@@ -165,8 +120,8 @@ def test_the_loss_is_a_mean_over_tokens_however_it_is_split(folders, monkeypatch
 
 
 @pytest.mark.parametrize("path", ["auto", "plain"])
-def test_the_stop_token_keeps_its_loss_when_it_is_also_the_pad_token(folders, path):
-    learner = learner_for(folders["qwen3"], f"compute.path={path}", "lora.dropout=0")
+def test_the_stop_token_keeps_its_loss_when_it_is_also_the_pad_token(path):
+    learner = learner_for(model_folder("qwen3"), f"compute.path={path}", "lora.dropout=0")
     assert learner.tokenizer.pad_token_id == learner.tokenizer.eos_token_id == EOS
     batch = [example([1, 2], [EOS]), example([3, 4, 5, 6, 7], [EOS])]
     expected = sum(-reference_logits(learner, item).log_softmax(-1)[0, EOS].item() for item in batch) / 2
@@ -176,8 +131,8 @@ def test_the_stop_token_keeps_its_loss_when_it_is_also_the_pad_token(folders, pa
 @pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("can't allocate memory")]
 )
-def test_running_out_of_memory_splits_the_batch_and_gives_the_same_update(folders, monkeypatch, error):
-    learner, batch = learner_for(folders["qwen3"], "lora.dropout=0.2"), mixed_batch()
+def test_running_out_of_memory_splits_the_batch_and_gives_the_same_update(monkeypatch, error):
+    learner, batch = learner_for(model_folder("qwen3"), "lora.dropout=0.2"), mixed_batch()
     expected, outputs = gradient(learner, batch), learner.generate(batch)
 
     def small_memory(work):
@@ -195,11 +150,11 @@ def test_running_out_of_memory_splits_the_batch_and_gives_the_same_update(folder
     assert learner.generate(batch) == outputs
 
 
-def test_training_equals_trainer_with_peft(folders, tmp_path):
-    learner = learner_for(folders["llama"], "lora.dropout=0", "train.clip=0.5", moved=False)
+def test_training_equals_trainer_with_peft(tmp_path):
+    learner = learner_for(model_folder("llama"), "lora.dropout=0", "train.clip=0.5", moved=False)
     batch, train = mixed_batch(12), train_settings(lr=2e-3, warmup_steps=2)
     config = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=32, target_modules=["q_proj", "v_proj"])
-    theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(folders["llama"]), config)
+    theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder("llama")), config)
     theirs.load_state_dict(learner.adapter.model.state_dict())
     rows = [{"input_ids": [*e.prompt, *e.answer], "labels": [-100] * len(e.prompt) + [*e.answer]} for e in batch]
     arguments = TrainingArguments(
@@ -226,8 +181,8 @@ def test_training_equals_trainer_with_peft(folders, tmp_path):
     assert (learner.weights - expected).norm() < 1e-3 * (expected - start).norm()
 
 
-def test_under_bf16_the_adapter_and_its_optimiser_stay_fp32(folders, device):
-    options = (folders["qwen3"], "lora.dropout=0", f"compute.device={device}")
+def test_under_bf16_the_adapter_and_its_optimiser_stay_fp32(device):
+    options = (model_folder("qwen3"), "lora.dropout=0", f"compute.device={device}")
     learner, exact = learner_for(*options, "model.precision=bf16"), learner_for(*options, "model.precision=fp32")
     assert gradient(learner, mixed_batch())[0] == pytest.approx(gradient(exact, mixed_batch())[0], abs=0.05)
     assert torch.cosine_similarity(learner.adapter.gradient, exact.adapter.gradient, dim=0) > 0.99
@@ -238,12 +193,12 @@ def test_under_bf16_the_adapter_and_its_optimiser_stay_fp32(folders, device):
     )  # Adam's first step moves each weight by lr
     assert {learner.weights.dtype, optimizer.state[learner.weights]["exp_avg"].dtype} == {torch.float32}
     assert learner.engine.model.lm_head.weight.dtype == torch.bfloat16
-    assert len(learner.probe(mixed_batch(), generate=True).outputs) == 7
+    assert len(learner.probe(mixed_batch(2), generate=True).outputs) == 2
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "capped"])
-def test_the_probers_readings(folders, architecture):
-    learner, probes = learner_for(folders[architecture]), mixed_batch(8)
+def test_the_probers_readings(architecture):
+    learner, probes = learner_for(model_folder(architecture)), mixed_batch(8)
     probes = [
         replace(item, references=(output,)) for item, output in zip(probes, learner.generate(probes), strict=True)
     ]
@@ -269,19 +224,18 @@ def test_the_probers_readings(folders, architecture):
     assert (prober.cost.steps, prober.cost.tokens) == (3, 3 * sum(item.length for item in probes))
 
 
-def test_the_fisher_is_the_mean_squared_gradient_of_the_log_likelihood(folders):
-    learner, batch = learner_for(folders["qwen3"], "lora.dropout=0.5"), mixed_batch(3)
+def test_the_fisher_is_the_mean_squared_gradient_of_the_log_likelihood():
+    learner, batch = learner_for(model_folder("qwen3"), "lora.dropout=0.5"), mixed_batch(3)
     squares = [(reference_gradient(learner, [item])[1] * len(item.answer)) ** 2 for item in batch]
     torch.testing.assert_close(learner.fisher(batch), sum(squares) / 3, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "llama"])
-@pytest.mark.parametrize("arranged_up_to", [0, 10**9])
-def test_bf16_on_a_cpu_follows_fp32(folders, monkeypatch, architecture, arranged_up_to):
-    monkeypatch.setattr("cl_sweep.model.kernels.MAX_ARRANGED_WEIGHTS", arranged_up_to)
-    monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
-    exact = learner_for(folders[architecture], "compute.path=plain")
-    rounded = learner_for(folders[architecture], "model.precision=bf16")
+@pytest.mark.parametrize(("architecture", "arranged_up_to"), [("qwen3", 0), ("llama", 10**9)])
+def test_bf16_on_a_cpu_follows_fp32(monkeypatch, architecture, arranged_up_to):
+    monkeypatch.setattr("cl_sweep.model.fast.kernels.MAX_ARRANGED_WEIGHTS", arranged_up_to)
+    monkeypatch.setattr("cl_sweep.model.fast.kernels.MIN_WEIGHTS", 0)
+    exact = learner_for(model_folder(architecture), "compute.path=plain")
+    rounded = learner_for(model_folder(architecture), "model.precision=bf16")
     if has_onednn():
         assert rounded.engine.model.lm_head.forward.forwards.is_mkldnn == bool(arranged_up_to)
     for batch in (mixed_batch(), mixed_batch()[:1]):  # the arranged weights serve any number of tokens
@@ -293,12 +247,12 @@ def test_bf16_on_a_cpu_follows_fp32(folders, monkeypatch, architecture, arranged
 @pytest.mark.skipif(not has_onednn(), reason="these kernels are for x86")
 @pytest.mark.parametrize("arranged_up_to", [0, 10**9])
 @pytest.mark.parametrize("widened", [False, True])
-def test_a_bf16_product_is_the_exact_one_rounded_once(folders, monkeypatch, arranged_up_to, widened):
-    monkeypatch.setattr("cl_sweep.model.kernels.MAX_ARRANGED_WEIGHTS", arranged_up_to)
-    monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
+def test_a_bf16_product_is_the_exact_one_rounded_once(monkeypatch, arranged_up_to, widened):
+    monkeypatch.setattr("cl_sweep.model.fast.kernels.MAX_ARRANGED_WEIGHTS", arranged_up_to)
+    monkeypatch.setattr("cl_sweep.model.fast.kernels.MIN_WEIGHTS", 0)
     if widened:
-        monkeypatch.setattr("cl_sweep.model.kernels.multiplies_bf16", lambda: False)
-    model = AutoModelForCausalLM.from_pretrained(folders["llama"], dtype=torch.bfloat16).requires_grad_(False)
+        monkeypatch.setattr("cl_sweep.model.fast.kernels.multiplies_bf16", lambda: False)
+    model = AutoModelForCausalLM.from_pretrained(model_folder("llama"), dtype=torch.bfloat16).requires_grad_(False)
     layer, generator = model.lm_head, torch.Generator().manual_seed(0)
 
     def small_whole_numbers(*shape):  # fp32 sums them exactly in any order, and bf16 does not
@@ -315,13 +269,13 @@ def test_a_bf16_product_is_the_exact_one_rounded_once(folders, monkeypatch, arra
     assert torch.equal(layer(x.detach()), output)
 
 
-def test_without_torchs_private_operations_the_results_are_the_same(folders, monkeypatch):
-    monkeypatch.setattr("cl_sweep.model.kernels.MIN_WEIGHTS", 0)
-    usual, batch = learner_for(folders["qwen3"]), mixed_batch()[::3]  # with one instruction
+def test_without_torchs_private_operations_the_results_are_the_same(monkeypatch):
+    monkeypatch.setattr("cl_sweep.model.fast.kernels.MIN_WEIGHTS", 0)
+    usual, batch = learner_for(model_folder("qwen3")), mixed_batch()[::3]  # with one instruction
     expected = gradient(usual, batch), usual.generate(batch)
-    monkeypatch.setattr("cl_sweep.model.kernels.OPERATIONS", ("_renamed",))
-    monkeypatch.setattr("cl_sweep.model.cache.ATTENTION_WITH_SUMS", "_renamed")
-    public = learner_for(folders["qwen3"])
+    monkeypatch.setattr("cl_sweep.model.fast.kernels.OPERATIONS", ("_renamed",))
+    monkeypatch.setattr("cl_sweep.model.fast.decoding.ATTENTION_WITH_SUMS", "_renamed")
+    public = learner_for(model_folder("qwen3"))
     with torch.profiler.profile() as profile:
         found = gradient(public, batch), public.generate(batch)
     assert not any("mkldnn::" in event.key for event in profile.key_averages())

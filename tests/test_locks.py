@@ -26,11 +26,3 @@ def test_a_lock_works_where_flock_is_refused_and_survives_a_look_at_it(tmp_path,
             pass
         assert not another_process_can_take(path)
     assert another_process_can_take(path) and not is_held(path)
-
-
-def test_a_job_of_the_first_release_still_keeps_others_out(tmp_path):
-    with (tmp_path / "lock").open("a") as theirs:
-        fcntl.flock(theirs, fcntl.LOCK_EX)
-        assert is_held(tmp_path / "lock")
-        with pytest.raises(UserError, match="taken"), exclusive(tmp_path / "lock", 0, "taken"):
-            pass

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import LEARNS, Study, advance_to, example, runner_for, stage, write
+from helpers import LEARNS, Study, advance_to, example, runner_for, stage
 from hypothesis import given
 from hypothesis import strategies as st
 from models import outputs_in_plain_peft
@@ -58,7 +58,8 @@ def test_ewcs_default_does_not_vanish_with_the_fisher():
     for strength in (None, 1000):
         ewc, model = Ewc(strength), SimpleNamespace(fisher=lambda examples: heart, weights=torch.zeros(2))
         ewc.begin_task(model, replace(stage(steps=100), previous_examples=[example()]))
-        penalties.append(ewc.penalty_at(torch.tensor([0.1, 0.0])).item())  # 100 steps of 1e-3
+        model.weights = torch.tensor([0.1, 0.0])  # 100 steps of 1e-3
+        penalties.append(ewc.penalty(model, False).item())
     assert penalties == pytest.approx([300 / 2 * 0.25, 1000 / 2 * 1e-14], rel=1e-5, abs=0)
 
 
@@ -173,10 +174,3 @@ def test_oloras_adapter_is_one_lora_that_gives_the_recorded_predictions_in_plain
     rows = run.predictions["after-03/03-mood.jsonl"]
     assert outputs_in_plain_peft(run.path / "adapter", "mood", rows) == [row["output"] for row in rows]
     assert any(row["score"] for row in rows)
-
-
-@pytest.mark.parametrize("name", ["ewc.Ewc", "mix.Mix"])
-def test_a_released_method_can_be_named_by_its_class_too(study, tmp_path, name):
-    write(tmp_path / "method" / "mine.yaml", f"name: mine\n_target_: cl_sweep.methods.{name}\nmemory: ${{memory}}")
-    first, second = study.sweep("-cd", tmp_path, f"method=mine,{name[:3]}")
-    assert first.adapter == second.adapter

@@ -185,5 +185,5 @@ def test_a_users_own_metric_scores_the_run_and_its_code_is_part_of_the_identity(
     [("share", "multiply it by 100"), ("too_much", "gave 101"), ("broken", "TypeError"), ("absent", "Cannot import")],
 )
 def test_a_faulty_metric_is_refused_before_training(study, tmp_path, capsys, monkeypatch, name, words):
-    monkeypatch.setattr("cl_sweep.train.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("cl_sweep.model.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
     assert words in refusal(capsys, study.arguments(*own_metric(tmp_path, name)))

@@ -8,14 +8,23 @@ import pytest
 import torch
 import transformers
 from helpers import plan, refusal, settings_of, write
-from models import CONFIGS, SHAPE, learner_for, save_model
+from models import (
+    CONFIGS,
+    SHAPE,
+    TWO_STEPS,
+    gradient,
+    learner_for,
+    mixed_batch,
+    model_folder,
+    save_model,
+)
 from safetensors.torch import load_file, save_file
 
 import cl_sweep
 from cl_sweep.data.encoding import Encoder
 from cl_sweep.errors import UserError
+from cl_sweep.model.adapter import save_adapter
 from cl_sweep.model.loading import load_tokenizer
-from cl_sweep.model.saving import save_adapter
 from cl_sweep.model.targets import fit_targets
 from cl_sweep.model.tiny import tiny_folder
 
@@ -92,7 +101,7 @@ def test_blocks_that_only_read_images_get_no_adapter():
 
 
 def test_a_multimodal_model_runs_on_its_last_blocks_and_loads_again(saved, study):
-    run = study.run(f"model.path={saved('multimodal')}", "lora.layers=1", "method=none", "train.limit=4")
+    run = study.run(f"model.path={saved('multimodal')}", "lora.layers=1", "method=none", *TWO_STEPS)
     assert [name.split(".", 1)[1] for name in run.result["provenance"]["lora_targets"]] == [
         f"language_model.layers.1.self_attn.{name}_proj" for name in "qv"
     ]
@@ -140,7 +149,7 @@ def test_a_config_that_drops_weights_of_the_blocks_is_refused(saved, changes, wo
 def test_other_unused_weights_are_named_in_the_result(saved, study):
     extra = {"v_head.weight": torch.ones(2), "transformer.h.0.attn.masked_bias": torch.ones(1)}
     edit_weights(folder := saved("gpt2"), lambda weights: weights | extra)
-    assert study.run(f"model.path={folder}", "method=none", "train.limit=4").result["warnings"] == [
+    assert study.run(f"model.path={folder}", "method=none", *TWO_STEPS).result["warnings"] == [
         "The model does not use 1 weight in its files, such as v_head.weight."
     ]
 
@@ -160,19 +169,18 @@ def test_a_token_beyond_the_embedding_is_refused_only_if_it_is_used(study, tmp_p
     tokenizer = load_tokenizer(folder)
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     tokenizer.save_pretrained(folder)
-    study.run(f"model.path={folder}", "method=none", "train.limit=4")
+    study.run(f"model.path={folder}", "method=none", *TWO_STEPS)
     tokenizer.add_tokens(["Answer"])
     tokenizer.save_pretrained(folder)
     assert "'Answer', whose id 258 lies beyond" in refusal(capsys, study.arguments(f"model.path={folder}"))
 
 
-def test_t5_without_a_start_token_starts_with_its_pad_token(saved, study):
-    folder = saved("t5")
-    settings = f"model.path={folder}", "method=none", "train.limit=4"
-    whole = study.run(*settings)
-    edit_config(folder, decoder_start_token_id=None)
+def test_t5_without_a_start_token_starts_with_its_pad_token(saved):
+    edit_config(folder := saved("t5"), decoder_start_token_id=None)
     (folder / "generation_config.json").unlink()
-    assert study.run(*settings).losses == whole.losses
+    assert (
+        gradient(learner_for(folder), mixed_batch(2))[0] == gradient(learner_for(model_folder("t5")), mixed_batch(2))[0]
+    )
 
 
 def test_a_tokenizer_without_offsets_is_refused_as_such(saved, study, capsys):

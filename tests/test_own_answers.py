@@ -138,9 +138,9 @@ def numbers(rows):
 def test_copies_of_an_input_stay_on_one_side_of_the_split_and_of_the_holdout(tmp_path):
     copies(tmp_path)
     task, _ = reading(tmp_path, holdout=9)
-    assert [len(part) for part in (task.train, task.scored, task.heldout)] == [39, 12, 9]
-    assert [len(numbers(part)) for part in (task.train, task.scored, task.heldout)] == [13, 4, 3]
-    assert len(numbers(everything(task) + task.heldout)) == 20 and task.scored_in_train == 0
+    assert [len(part) for part in (task.train, task.scored, task.holdout)] == [39, 12, 9]
+    assert [len(numbers(part)) for part in (task.train, task.scored, task.holdout)] == [13, 4, 3]
+    assert len(numbers(everything(task) + task.holdout)) == 20 and task.scored_in_train == 0
 
 
 def test_an_input_with_more_copies_than_the_split_has_room_for_is_trained_on(tmp_path):

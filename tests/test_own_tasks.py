@@ -151,7 +151,7 @@ def test_a_fault_is_reported_with_file_row_and_cause(tmp_path, name, content, wo
 
 
 def test_an_answer_beyond_the_context_is_refused_before_any_weights_load(study, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("cl_sweep.train.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("cl_sweep.model.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
     path = write(tmp_path / "tasks" / "t" / "train.csv", CLEAN + "a," + "b" * 9000)
     assert f"{path}, row 7: a prompt of" in refusal(capsys, study.arguments(*stream(tmp_path / "tasks")))
 
@@ -347,7 +347,7 @@ def test_the_documented_example_runs(study, capsys):
 
 
 def test_inspect_audits_without_loading_weights(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("cl_sweep.train.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("cl_sweep.model.build.load_backbone", lambda *_: pytest.fail("weights were loaded"))
     write(tmp_path / "t" / "train.csv", "text,label\n" + f"{'x' * 30},yes\n" * 3 + f"{'x' * 31},no\n")
     write(tmp_path / "t" / "test.csv", f"text,label\n{'x' * 30},yes\nnew,maybe\n")
     assert main(["inspect", *QUICK, *stream(tmp_path), "stream.instruction=Say."]) == 0
@@ -373,5 +373,5 @@ def test_the_holdout_is_never_what_a_later_run_scores(tmp_path, scored_file):
     rows = "input,output\n" + "".join(f"row {at},a\n" for at in range(30))
     usual = one_task(tmp_path, "train.csv", rows, "data.holdout=5")
     tuning = load(tmp_path, "data.holdout=5", "eval.split=holdout")["t"]
-    assert (tuning.train, tuning.scored) == (usual.train, usual.heldout)
+    assert (tuning.train, tuning.scored) == (usual.train, usual.holdout)
     assert not set(tuning.scored) & set(usual.scored)

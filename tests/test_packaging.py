@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import pytest
 from helpers import QUICK, ROOT
 
 
@@ -15,8 +14,7 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_a_sweep_and_prints_its_tables(tmp_path, source):
+def test_an_installed_copy_runs_a_sweep_and_prints_its_tables(tmp_path):
     project, site, empty = tmp_path / "project", tmp_path / "site", tmp_path / "empty"
     shutil.copytree(
         ROOT,
@@ -25,14 +23,8 @@ def test_an_installed_copy_runs_a_sweep_and_prints_its_tables(tmp_path, source):
             name for name in names if name == "outputs" or (name[0] == "." and name != ".gitignore")
         ],
     )
-    if source == "wheel":
-        call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", project)
-        [requirement] = (tmp_path / "dist").glob("*.whl")
-    else:
-        git = ("git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-        for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
-            call(*git, *command)
-        requirement = f"git+file://{project}"
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", project)
+    [requirement] = (tmp_path / "dist").glob("*.whl")
     call(
         sys.executable,
         "-m",
@@ -50,7 +42,7 @@ def test_an_installed_copy_runs_a_sweep_and_prints_its_tables(tmp_path, source):
     empty.mkdir()
     installed = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert call(
-        sys.executable, "-c", "from cl_sweep.sweep.config_files import CONF; print(CONF)", **installed
+        sys.executable, "-c", "from cl_sweep.compose.files import CONF; print(CONF)", **installed
     ).strip() == str(site / "cl_sweep" / "conf")
     call(site / "bin" / "cl-sweep", "--multirun", *QUICK, "method=baseline,gate", **installed)
     assert "Combined gate" in call(sys.executable, "-m", "cl_sweep", "tables", "--published", **installed)

@@ -16,9 +16,9 @@ from interruptions import CONTEXT
 from made_up import Tables
 
 from cl_sweep.cli import main
+from cl_sweep.plugins import identity
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.sweep.freeze import FrozenCode
-from cl_sweep.train import code_checksums
 from cl_sweep.train.checkpoint import load_state, save_state
 
 SHORT = ("train.limit=4", "eval.limit=1")
@@ -30,8 +30,6 @@ PLUGIN = "@dataclass\nclass Mine(Method):\n    strength: float = 1\n"
     [
         ("method=forecast data.holdout=8", "probe.clip=1 probe.std_floor=1"),
         ("method=forever schedule=uniform", "clock.speed=2"),
-        ("method=ewc method.strength=5", "method.penalty.strength=5"),
-        ("method=mix method.share=0.3", "method.batches.share=0.3"),
     ],
 )
 def test_a_key_without_an_effect_makes_no_new_run(method, idle):
@@ -60,18 +58,13 @@ def test_a_key_that_acts_somewhere_in_a_sweep_is_not_refused():
 
 
 def test_a_parts_key_sets_the_key_that_it_repeats():
-    method = plan("method=ewc", "method.penalty.strength=5")[0].resolved["method"]
-    assert method["strength"] == method["penalty"]["strength"] == 5
-
-
-def test_ewc_by_its_class_is_the_same_run(tmp_path):
-    write(tmp_path / "method" / "ewc.yaml", "name: ewc\n_target_: cl_sweep.methods.ewc.Ewc")
-    assert hash_of("method=ewc", config_dirs=[tmp_path]) == hash_of("method=ewc")
+    nested, plain = (plan("method=forever", f"{key}=3")[0] for key in ("method.replay.epochs", "replay.epochs"))
+    assert (nested.hash, nested.resolved) == (plain.hash, plain.resolved) and plain.hash != hash_of("method=forever")
 
 
 def test_the_built_in_methods_are_as_recorded():
     """After an edit, raise the `version` of each method whose results it changes. Then run `make checksums`."""
-    assert code_checksums.record() == code_checksums.RECORD.read_text(encoding="utf-8")
+    assert identity.record() == identity.RECORD.read_text(encoding="utf-8")
 
 
 def test_an_edit_to_a_built_in_method_makes_new_runs_of_those_that_use_it(tmp_path):
@@ -106,8 +99,7 @@ def test_a_study_keeps_its_command_date_and_plugin_and_a_comment_changes_nothing
     assert len(study.sweep(*arguments)) == 1
 
     assert main(["export", str(study.output_dir / "another"), str(tmp_path / "public")]) == 0
-    [exported] = (tmp_path / "public").glob("*/result.json")
-    command = json.loads(exported.read_text())["provenance"]["command"]
+    command = json.loads((tmp_path / "public" / "results.jsonl").read_text())["provenance"]["command"]
     assert "method=mine train.limit=4" in command and str(tmp_path) not in command and "another" not in command
 
 
@@ -166,7 +158,9 @@ def test_a_caches_filling_and_a_shared_first_task_are_booked_apart(study, tmp_pa
     first, second = (study.run("lora.layers=1", f"method={name}").result for name in ("none", "steps"))
     assert first["cache_seconds"] > 0 == second["cache_seconds"]
     assert 0 < first["first_task_seconds"] == second["first_task_seconds"] < second["cost"]["train"]["seconds"]
-    assert "First task s Later tasks s" in Tables(tmp_path, capsys)(study.output_dir)
+    tables = Tables(tmp_path, capsys)
+    tables(study.output_dir)
+    assert tables.frame("costs")["first_task_seconds"].tolist() == pytest.approx([first["first_task_seconds"]] * 2)
 
 
 def test_equal_differences_that_are_large_are_no_tie(tmp_path, capsys):

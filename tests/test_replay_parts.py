@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 from cl_sweep.data.batches import count_steps, nth_batch, scoring_batches
 from cl_sweep.methods.ewc import Ewc
+from cl_sweep.methods.forever import Forever
 from cl_sweep.methods.interface.memory import Memory, memory_size
-from cl_sweep.replay import ForeverPenalty, LastStep, MixedBatches, RandomSteps, StepLadder, UniformSteps
+from cl_sweep.methods.mix import mixed_in
+from cl_sweep.replay import LastStep, RandomSteps, StepLadder, UniformSteps
 from cl_sweep.replay.probes import draw_probes
 from cl_sweep.replay.schedule import Step
 
@@ -95,25 +97,25 @@ def test_a_control_spends_exactly_its_budget(control, steps, budget):
 
 
 def test_mixed_batches_take_their_share_evenly_from_the_memory():
-    task, source = stage(10, memory=5, batch_size=8), MixedBatches(0.2)
-    replayed = [source.replayed(task, step) for step in range(1, 11)]
-    assert {(len(part), len(source.batch(task, 1))) for part in replayed} == {(2, 8)}
+    task = stage(10, memory=5, batch_size=8)
+    replayed = [mixed_in(task.memory, 0.2, task, step) for step in range(1, 11)]
+    assert {len(part) for part in replayed} == {2}
     assert Counter(item for part in replayed for item in part) == dict.fromkeys(task.memory, 4)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.1, 0.25, 0.9])
 def test_any_share_comes_out_right_over_a_task(share):
-    task, source = stage(200, memory=5, batch_size=8), MixedBatches(share)
-    replayed = sum(len(source.replayed(task, step)) for step in range(1, 201))
+    task = stage(200, memory=5, batch_size=8)
+    replayed = sum(len(mixed_in(task.memory, share, task, step)) for step in range(1, 201))
     assert replayed / (replayed + 1600) == pytest.approx(share, abs=1e-3)
 
 
 def test_ewc_against_a_sum_worked_on_paper():
     ewc, weights = Ewc(strength=10, samples=1), torch.tensor([2.0, 1.0, 5.0], requires_grad=True)
-    assert ewc.penalty_at(weights) is None
+    assert ewc.penalty(SimpleNamespace(weights=weights), False) is None
     ewc.add_task(torch.tensor([1.0, 2.0, 0.0]), torch.tensor([0.0, 0.0, 0.0]))
     ewc.add_task(torch.tensor([3.0, 0.0, 0.0]), torch.tensor([1.0, 4.0, 9.0]))
-    loss = ewc.penalty_at(weights)
+    loss = ewc.penalty(SimpleNamespace(weights=weights), False)
     loss.backward()
     assert loss.item() == pytest.approx(10 / 2 * ((1 * 2**2 + 2 * 1**2) + 3 * 1**2))
     assert weights.grad.tolist() == pytest.approx([10 * (1 * 2 + 3 * 1), 10 * 2 * 1, 0])
@@ -121,9 +123,11 @@ def test_ewc_against_a_sum_worked_on_paper():
 
 @pytest.mark.parametrize(("later", "pace"), [([], 1), ([4], 1.05), ([4, 4], 1.0975), ([0] * 99, 0.5), ([999], 3)])
 def test_forever_against_values_worked_on_paper(later, pace):
-    forever = ForeverPenalty(1e-3, clock_settings())
-    forever.start_task(stage(), SimpleNamespace(weights=torch.tensor([1.0, 1.0])))
+    forever, model = Forever(clock_settings()), SimpleNamespace(weights=torch.tensor([1.0, 1.0]), gradient=list)
+    forever.begin_task(model, stage())
     for at, l2 in enumerate([1, 3] * 12 + later, 1):
-        forever.after_step(Step(at, 0, l2))
-    assert forever.loss(torch.tensor([4.0, 5.0]), replaying=True).item() == pytest.approx(1e-3 * pace * 25)
-    assert forever.loss(torch.tensor([4.0, 5.0]), replaying=False) is None
+        model.update = lambda gradient, at=at, l2=l2: Step(at, 0, l2)
+        forever.observe(model, [], at)
+    model.weights = torch.tensor([4.0, 5.0])
+    assert forever.penalty(model, replaying=True).item() == pytest.approx(1e-3 * pace * 25)
+    assert forever.penalty(model, replaying=False) is None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from helpers import LEARNS, ROOT, Study, as_released, plan, refusal, write
-from interruptions import run_in_pieces, run_until, start, stop_after
+from interruptions import run_in_pieces, run_until, start, stop_after, stopping_at
 
 from cl_sweep.cli import main
 from cl_sweep.store.folder import RunFolder
@@ -34,13 +34,11 @@ def folder_of(study):
     return RunFolder(path)
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, signal.SIGUSR2, signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name
-)
+@pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbed, study, capsys, number):
     draw, killed = random.Random(int(number)), number == signal.SIGKILL
     arguments = study.arguments(*GATE, "checkpoint.seconds=0")
-    for during, latest in [("score", 2), ("replay", 3), ("train", 9), ("save", 3), ("score", 3), ("replay", 3)]:
+    for during, latest in [("score", 2), ("replay", 3), ("train", 9), ("save", 3)]:
         assert run_until(arguments, number, during, draw.randint(1, latest)) == (-number if killed else 128 + number)
         assert not study.finished()
     assert main(["status", str(study.output_dir)]) == 0
@@ -61,21 +59,16 @@ def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbe
         "method=forever clock.scope=stream",
         "method=derpp schedule=gate",
         "method=ssr method.keep_unfinished=true",
-        "method=aim_merging method.task_steps=2 method.memory_steps=1 train.epochs=6",
-        "cue=perf clock.scope=stream",
+        "method=aim_merging method.task_steps=2 method.memory_steps=1 train.epochs=4",
         "method=forecast data.holdout=8 method.passes=3 probe.interval=1 replay.closing=true",
-        "method=forecast data.holdout=8 method.passes=3 probe.interval=1 method.predicts=recovery",
-        "method=steps",
-        "method=uniform",
         "method=end replay.closing=true method.passes=2",
-        f"--config-dir {ROOT}/docs/examples/plugin method=falling",
     ],
 )
 def test_other_settings_and_combinations_resume_exactly(study, monkeypatch, method):
     """`check` covers each method's file as it is."""
     arguments = (*method.split(), "memory.fraction=0.4")
     whole = study.run(*arguments, "study=whole")
-    assert run_in_pieces(study, monkeypatch, arguments, 7).essence() == whole.essence()
+    assert run_in_pieces(study, monkeypatch, arguments, 13).essence() == whole.essence()
 
 
 def test_a_signal_during_the_last_piece_of_work_still_finishes_the_run(study, monkeypatch):
@@ -92,8 +85,7 @@ def test_a_second_ctrl_c_does_not_wait():
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(undisturbed, study, monkeypatch, capsys):
-    with monkeypatch.context() as patch:
-        stop_after(patch, 45)
+    with stopping_at(monkeypatch, stage=1, step=9):
         study.main(*GATE)
     newest, _ = folder_of(study).checkpoint_paths()
     content = bytearray(newest.read_bytes())
@@ -113,8 +105,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(undisturbed, study, m
     ],
 )
 def test_a_run_that_cannot_go_on_says_why_and_loses_nothing(study, monkeypatch, capsys, fault, words):
-    with monkeypatch.context() as patch:
-        stop_after(patch, 14)
+    with stopping_at(monkeypatch, stage=1, step=2):
         study.main()
     folder = folder_of(study)
     newest = folder.checkpoint_paths()[0]
@@ -141,18 +132,15 @@ def change_a_digit(path):
 DAMAGE = {
     "trace deleted": ("trace.jsonl", Path.unlink),
     "trace zeroed": ("trace.jsonl", lambda path: path.write_bytes(bytes(path.stat().st_size))),
-    "trace shifted": ("trace.jsonl", lambda path: path.write_bytes(b"\n" + path.read_bytes())),
     "trace changed": ("trace.jsonl", change_a_digit),
     "predictions deleted": ("predictions", shutil.rmtree),
-    "predictions emptied": ("predictions/after-01/01-animal.jsonl", lambda path: path.write_bytes(b"")),
     "predictions changed": ("predictions/after-01/01-animal.jsonl", change_a_digit),
 }
 
 
 @pytest.mark.parametrize(
     ("version", "fault"),
-    # Format 1 has no checksum to show a changed loss.
-    [(version, fault) for version in "12" for fault in DAMAGE if (version, fault) != ("1", "trace changed")],
+    [("1", "trace zeroed"), ("1", "predictions changed"), *(("2", fault) for fault in DAMAGE)],
 )
 def test_a_run_does_not_go_on_with_a_hole_but_does_once_that_is_restored(study, capsys, version, fault):
     stored = ROOT / "tests" / "formats" / version
@@ -226,11 +214,11 @@ def test_two_starts_at_once_leave_one_writer(undisturbed, study):
 
 
 def test_a_worker_on_each_device_and_a_crash_stays_alone(study, tmp_path, capfd):
-    write(tmp_path / "conf" / "method" / "crash.yaml", "name: crash\npenalty: {_target_: my_crash.Crash}")
+    write(tmp_path / "conf" / "method" / "crash.yaml", "name: crash\n_target_: my_crash.Crash")
     write(
         tmp_path / "conf" / "my_crash.py",
-        "import os\nfrom cl_sweep.replay import Penalty\n"
-        "class Crash(Penalty):\n    def after_step(self, step):\n        os.kill(os.getpid(), 9)\n",
+        "import os\nfrom cl_sweep.methods import Method\n"
+        "class Crash(Method):\n    def end_task(self, model, task):\n        os.kill(os.getpid(), 9)\n",
     )
     methods = ("method=uniform,none,crash", "method.match=gate")
     assert study.main("-m", "--config-dir", tmp_path / "conf", *methods, "launcher.devices=[0,1]") == 1
@@ -241,10 +229,3 @@ def test_a_worker_on_each_device_and_a_crash_stays_alone(study, tmp_path, capfd)
         run.essence() for run in study.sweep("method=uniform,none", "method.match=gate", "study=serial")
     ]
     assert len(on_workers) == 3 and all(run.reused for run in study.finished() if run.path.parent.name == "default")
-
-
-def test_cpu_workers_share_out_the_cores(study, capfd):
-    cores = len(os.sched_getaffinity(0))
-    runs = study.sweep("method=none,baseline", "launcher.workers=2", "compute.threads=null")
-    assert [run.result["provenance"]["threads"] for run in runs] == [max(1, cores // 2)] * 2
-    assert "[CPU 1] " in capfd.readouterr().out

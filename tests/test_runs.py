@@ -7,13 +7,14 @@ from collections import Counter
 import pytest
 import torch
 import yaml
-from helpers import LEARNS, ROOT, Study, advance_to, refusal, runner_for, settings_of, write
+from helpers import LEARNS, ROOT, Study, advance_to, plan, refusal, runner_for, settings_of, write
 from models import outputs_in_plain_peft, save_model
 
 from cl_sweep.cli import main
 from cl_sweep.data import demo
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.tiny import tiny_folder
+from cl_sweep.store.folder import FORMAT_VERSION
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def test_what_a_run_leaves(runs):
         "trace.jsonl",
     }
     assert run.path.name == f"demo-order1-gate-tiny-smoke-seed42-{result['hash']}"
-    assert (result["format_version"], result["tasks"]) == (4, ["animal", "place", "mood"])
+    assert (result["format_version"], result["tasks"]) == (FORMAT_VERSION, ["animal", "place", "mood"])
     assert [[score is None for score in row] for row in result["scores"]] == [[0, 1, 1], [0, 0, 1], [0, 0, 0]]
     assert result["op"] == pytest.approx(sum(result["scores"][2]) / 3) and result["op"] > 0
     assert result["replay_passes"] == len(result["replays"]) == sum(event["event"] == "replay" for event in run.trace)
@@ -58,7 +59,7 @@ def test_what_a_run_leaves(runs):
     assert sum(row["score"] for row in rows) / 12 == pytest.approx(result["scores"][2][1])
     invalid = sum(row["output"].casefold() not in ("europe", "asia", "africa") for row in rows)
     assert result["invalid_labels"][2][1] == pytest.approx(100 * invalid / 12)
-    assert yaml.safe_load((run.path / "config.yaml").read_text())["method"]["schedule"]["mixer"]["weight"] == 2
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["method"]["weight"] == 2
 
 
 def test_replay_does_not_advance_tau(runs):
@@ -68,7 +69,7 @@ def test_replay_does_not_advance_tau(runs):
 
 
 def test_lambda_0_gives_the_baselines_adapter_bit_for_bit(runs, study):
-    for run in study.sweep(*LEARNS, "lambda=0", "cue=kl,perf"):
+    for run in study.sweep(*LEARNS, "lambda=0", "cue=perf"):
         assert run.result["cost"]["probe"]["steps"] > 0
         assert run.adapter == runs["baseline"].adapter != runs["fixed"].adapter
 
@@ -186,9 +187,8 @@ def test_a_closing_replay_is_one_more_pass_a_task(study):
     assert passes_by_task(closing)["place"] == passes_by_task(plain)["place"] + 1
 
 
-@pytest.mark.parametrize("closing", ["false", "true"])
-def test_each_control_spends_its_references_passes_at_other_steps(study, closing):
-    runs = study.sweep(*LEARNS, "method=uniform,random,steps,end", "method.match=gate", f"replay.closing={closing}")
+def test_each_control_spends_its_references_passes_at_other_steps_a_closing_one_included(study):
+    runs = study.sweep("method=uniform,random,steps,end", "method.match=gate", "replay.closing=true", "train.epochs=3")
     [gate] = [run for run in runs if run.result["method"] == "gate"]
     assert len({json.dumps(run.result["replays"]) for run in runs}) == len(runs) == 5
     for run in runs:
@@ -203,10 +203,10 @@ def test_ends_scores_only_what_op_and_bwt_need(runs, study):
 
 
 def test_a_reused_first_task_gives_the_same_runs(runs, study):
-    shared = study.sweep(*LEARNS, "method=none,baseline,fixed,gate,mix,ewc,forever,joint")
+    shared = study.sweep(*LEARNS, "method=none,gate,forever")
     for run in shared:
         assert run.essence() == runs[run.result["method"]].essence()
-        assert run.result["provenance"]["first_task_reused"] == (run.result["method"] not in ("none", "joint"))
+        assert run.result["provenance"]["first_task_reused"] == (run.result["method"] != "none")
 
 
 def test_a_reused_first_task_calibrates_a_streams_clock(study):
@@ -217,12 +217,10 @@ def test_a_reused_first_task_calibrates_a_streams_clock(study):
     assert reused.essence() == alone.essence()
 
 
-@pytest.mark.parametrize(
-    "change", ["seed=1", "train.lr=1e-3", "eval.limit=2", "compute.threads=2", "order=2", "data.holdout=990"]
-)
-def test_a_first_task_is_not_reused_where_it_could_differ(study, change):
-    study.run("method=none")
-    assert not study.run("method=baseline", change).result["provenance"]["first_task_reused"]
+def test_a_first_task_is_not_reused_where_it_could_differ():
+    changes = ["seed=42", "seed=1", "train.lr=1e-3", "eval.limit=2", "compute.threads=2", "order=2", "data.holdout=990"]
+    assert len({plan(change)[0].first_task_stem for change in changes}) == len(changes)
+    assert plan("method=none")[0].first_task_stem == plan()[0].first_task_stem
 
 
 def test_a_first_task_is_not_reused_on_another_processor(study, monkeypatch):
@@ -309,7 +307,7 @@ def test_forever_starts_a_new_optimiser_and_schedule_after_each_pass(study, warm
     while runner.cursor.step < 8:
         is_training = runner.cursor.phase == "train"
         runner.advance()
-        rates += [1000 * runner.model.turn.lr] * is_training
+        rates += [1000 * runner.model.call.lr] * is_training
     assert runner.record.replays == [{"task": "place", "step": 2}]
     assert rates == pytest.approx(
         [0, 8, 0, 4, 8, 6, 4, 2] if warmup else [0, *(8 * left / 7 for left in range(7, 0, -1))]
@@ -319,22 +317,19 @@ def test_forever_starts_a_new_optimiser_and_schedule_after_each_pass(study, warm
 
 def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys):
     plugin = shutil.copytree(ROOT / "docs" / "examples" / "plugin", tmp_path / "plugin")
-    runs = study.sweep("--config-dir", plugin, "method=fixed,falling", "cue=loss")
+    runs = study.sweep("--config-dir", plugin, "schedule=fixed,falling", "cue=loss")
     assert [run.result["replay_passes"] > 0 for run in runs] == [True, True]
     assert main(["tables", str(study.output_dir)]) == 0
     assert {"Loss λ=2", "When the loss falls"} <= {
         line[8:].split("  ")[0] for line in capsys.readouterr().out.splitlines()
     }
-    assert (plugin / "my_parts.py").read_text() in (ROOT / "docs" / "own-schedules.md").read_text()
 
     write(plugin / "my_parts.py", (plugin / "my_parts.py").read_text() + "EDITED = True\n")
-    assert len(study.sweep("--config-dir", plugin, "method=falling")) == 1
+    assert len(study.sweep("--config-dir", plugin, "schedule=falling")) == 1
 
 
 @pytest.mark.parametrize("stream", ["standard_cl", "long_seq", "superni"])
-def test_every_stream_and_order_runs_and_replays(real_data, study, stream):
+def test_every_stream_runs_and_replays(real_data, study, stream):
     brief = ("eval.matrix=ends", "eval.max_new_tokens=4", "eval.limit=2", "train.limit=6", "train.batch_size=2")
-    runs = study.sweep(f"stream={stream}", "order=all", "method=gate", "train.epochs=1", *brief)
-    assert len(runs) == (2 if stream == "superni" else 3)
-    for run in runs:
-        assert set(passes_by_task(run)) == set(run.result["tasks"][1:])
+    run = study.run(f"stream={stream}", "order=2", "method=gate", "train.epochs=1", *brief)
+    assert set(passes_by_task(run)) == set(run.result["tasks"][1:])

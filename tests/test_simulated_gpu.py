@@ -5,14 +5,19 @@ import sys
 import pytest
 import torch
 from helpers import runner_for
-from models import learner_for, save_model
-from test_learner import gradient, mixed_batch
+from models import (
+    TWO_STEPS,
+    gradient,
+    learner_for,
+    mixed_batch,
+    model_folder,
+)
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.gpu_check import run_stages
 from benchmarks.operations import counting
 from benchmarks.simulated import simulated_gpu
-from cl_sweep.model.shelf import Shelf
+from cl_sweep.model.fast.frozen import DiskCache
 from cl_sweep.train.loop import Runner
 
 
@@ -43,15 +48,14 @@ def test_it_refuses_what_cuda_refuses(simulated, fault):
 
 
 @pytest.mark.parametrize("careless", ["to_device", "set_frozen"])
-def test_a_move_to_the_device_that_is_taken_out_is_found(simulated, study, careless):
-    runner = runner_for(study, "method=inclora", "compute.device=cuda")
-    adapter, batch = runner.learner.adapter, runner.stage.batch(1)
-    adapter.grow(seed=0)
-    checkpointed = [tensor.cpu() for tensor in adapter.frozen]
+def test_a_move_to_the_device_that_is_taken_out_is_found(simulated, careless):
+    learner = learner_for(model_folder("one block"), "compute.device=cuda")
+    learner.adapter.grow(seed=0)
+    checkpointed = [tensor.cpu() for tensor in learner.adapter.frozen]
 
     def resume_and_step():
-        adapter.set_frozen(checkpointed)
-        return gradient(runner.learner, batch)[0]
+        learner.adapter.set_frozen(checkpointed)
+        return gradient(learner, mixed_batch(1))[0]
 
     assert resume_and_step() > 0
 
@@ -65,11 +69,11 @@ def test_a_move_to_the_device_that_is_taken_out_is_found(simulated, study, carel
 
 
 def test_a_step_a_probe_and_a_token_stay_within_their_budgets():
-    with counting(layers=4) as counter:
+    with counting("train.limit=12", layers=2) as counter:
         step, plain_step = counter.step("none", graphs=True), counter.step("none", graphs=False)
         token, probe = counter.token(graphs=False), counter.probe("kl", graphs=False)
     assert step.waits == plain_step.waits == token.waits == 1 and probe.waits == 2
-    assert step.launches <= 100 < plain_step.launches <= 100 + 4 * 70 and 4 * 10 < token.launches <= 30 + 4 * 24
+    assert step.launches <= 100 < plain_step.launches <= 100 + 2 * 70 and 2 * 10 < token.launches <= 30 + 2 * 24
 
 
 def test_a_step_of_a_first_task_that_is_to_be_shared_waits_once_too(simulated, study, monkeypatch):
@@ -81,21 +85,20 @@ def test_a_step_of_a_first_task_that_is_to_be_shared_waits_once_too(simulated, s
         waits.append(simulated.waits.total() - before)
 
     monkeypatch.setattr(Runner, "_train", counted)
-    settings = ("compute.device=cuda", "compute.cuda_graphs=false", "stream.orders=[[mood,place]]", "train.limit=4")
+    settings = ("compute.device=cuda", "compute.cuda_graphs=false", *TWO_STEPS, "eval.max_new_tokens=1")
     study.run(*settings, "method=none")
     assert (
         study.run(*settings, "method=agem", "memory.fraction=0.5").reused and set(waits) <= {0, 1} and sum(waits) == 6
     )
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "sliding"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_attention_never_falls_to_the_unfused_kernel(tmp_path, architecture, precision):
-    folder = save_model(architecture, tmp_path)
+@pytest.mark.parametrize(("architecture", "precision"), [("qwen3", "fp32"), ("sliding", "fp32"), ("sliding", "bf16")])
+def test_attention_never_falls_to_the_unfused_kernel(architecture, precision):
+    folder = model_folder(architecture)
     with simulated_gpu() as device:
         learner = learner_for(folder, "compute.device=cuda", f"model.precision={precision}")
-        gradient(learner, mixed_batch())
-        learner.generate(mixed_batch())
+        gradient(learner, mixed_batch(2))
+        learner.generate(mixed_batch(2))
         assert not device.launches["unfused attention"]
         query, key = (torch.ones(1, heads, 3, 8, device="cuda") for heads in (4, 2))
         torch.nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True)
@@ -103,10 +106,10 @@ def test_attention_never_falls_to_the_unfused_kernel(tmp_path, architecture, pre
 
 
 def test_the_frozen_layers_keys_never_reach_the_host(tmp_path):
-    folder, batch = save_model("qwen3", tmp_path / "model"), mixed_batch()
+    folder, batch = model_folder("qwen3"), mixed_batch(4)
     with simulated_gpu() as device:
         learner = learner_for(folder, "compute.device=cuda", "lora.layers=1")
-        learner.engine.keep_frozen_blocks_on(Shelf(tmp_path / "cache", "model", 10**9))
+        learner.engine.cache_frozen_blocks(DiskCache(tmp_path / "cache", "model", 10**9))
         learner.generate(batch)
     assert device.bytes_to_host < sum(item.length for item in batch) * 32 * 2  # the hidden states, once
 

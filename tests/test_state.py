@@ -1,11 +1,12 @@
 """Whatever a method or a plug-in keeps comes back when its run is resumed."""
 
 import os
-import pickle
 
 import pytest
-from helpers import runner_for, write_plugin
+from helpers import refusal, runner_for, write_plugin
 from interruptions import run_in_pieces
+
+from cl_sweep.errors import UserError
 
 KEEPS_EVERYTHING = """
     import collections, random
@@ -60,33 +61,9 @@ KEEPS_EVERYTHING = """
             self.asked += 1
             return model.weights / self.asked
 """
-RELEASED = {
-    "penalty: {_target_: my_method.Mine}": """
-        class Mine(Penalty):
-            norm = 0.0
-
-            def start_task(self, stage, learner):
-                self.learner, self.stage, self.anchor = learner, stage, learner.weights.detach().clone()
-
-            def after_step(self, step):
-                self.norm += self.learner.weights.norm().item() / self.stage.steps
-
-            def loss(self, weights, replaying):
-                return self.norm * (weights - self.anchor).square().sum()
-    """,
-    "batches: {_target_: my_method.Mine}": """
-        import random
-
-        class Mine(BatchSource):
-            def __init__(self):
-                self.random, self.stage = random.Random(0), None
-
-            def batch(self, stage, step):
-                if stage is not self.stage:
-                    self.stage, self.rows = stage, iter(self.random.sample(stage.examples, len(stage.examples)))
-                return [next(self.rows), self.random.choice(stage.examples)]
-    """,
-    "defaults: [fixed, _self_]\nschedule: {mixer: {cue: {_target_: my_method.Mine}}}": """
+TIMED = "memory: ${memory}\nreplay: ${replay}\n"
+SCHEDULES = {
+    "defaults: [fixed, _self_]\ncue: {_target_: my_method.Mine}": """
         class Mine(Cue):
             name, label, last = "mine", "Mine", None
 
@@ -94,7 +71,7 @@ RELEASED = {
                 before, self.last = self.last, reading
                 return reading.loss - before.loss if before else 0.0
     """,
-    "defaults: [baseline, _self_]\nschedule: {_target_: my_method.Mine}": """
+    "defaults: [baseline, _self_]\n_target_: my_method.Mine": """
         class Mine(DriftClock):
             seen = 0
 
@@ -103,8 +80,8 @@ RELEASED = {
                 decision = super().after_step(step, prober)
                 return Decision(decision.passes + (self.seen % 5 == 0), decision.trace)
     """,
-    "memory: ${memory}\nreplay: ${replay}\nschedule:\n  _target_: my_method.Mine\n"
-    "  inner: {_target_: cl_sweep.replay.DriftClock, clock: '${clock}'}": """
+    TIMED
+    + "schedule:\n  _target_: my_method.Mine\n  inner: {_target_: cl_sweep.replay.DriftClock, clock: '${clock}'}": """
         class Mine(Schedule):
             def __init__(self, inner):
                 self.inner = inner
@@ -115,13 +92,22 @@ RELEASED = {
             def after_step(self, step, prober):
                 return self.inner.after_step(step, prober)
     """,
-    "memory: ${memory}\nbatches: {_target_: my_method.Mine}": """
-        class Mine(BatchSource):
-            def batch(self, stage, step):
-                return [] if stage.memory and step % 4 == 0 else super().batch(stage, step)
+    TIMED + "_target_: my_method.Mine": """
+        import itertools
 
-            def replayed(self, stage, step):
-                return stage.memory if step % 4 == 0 else ()
+        class Mine(Schedule):
+            def __init__(self):
+                self.load_state_dict({"seen": 0})
+
+            def after_step(self, step, prober):
+                self.seen = next(self.numbers)
+                return Decision(passes=int(self.seen % 5 == 0))
+
+            def state_dict(self):
+                return {"seen": self.seen}
+
+            def load_state_dict(self, state):
+                self.seen, self.numbers = state["seen"], (number for number in itertools.count(state["seen"] + 1))
     """,
 }
 
@@ -129,40 +115,30 @@ RELEASED = {
 def test_a_methods_attributes_of_every_kind_come_back(study, tmp_path, monkeypatch, device):
     arguments = write_plugin(tmp_path, KEEPS_EVERYTHING, "_target_: my_method.Mine\nmemory: ${memory}")
     arguments += ("compute.score_tokens=160", f"compute.device={device}")
-    whole, resumed = study.run(*arguments, "study=whole"), run_in_pieces(study, monkeypatch, arguments, 3)
+    whole, resumed = study.run(*arguments, "study=whole"), run_in_pieces(study, monkeypatch, arguments, 7)
     assert resumed.trace == whole.trace and resumed.predictions == whole.predictions
     assert resumed.tokens == whole.tokens
 
 
-@pytest.mark.parametrize(
-    "file", RELEASED, ids=["penalty", "batches", "cue", "schedule", "built-in inside", "only replay"]
-)
-def test_a_released_kind_of_plugin_resumes_exactly_without_a_state_dict(study, tmp_path, monkeypatch, file):
-    arguments = write_plugin(tmp_path, RELEASED[file], file)
+@pytest.mark.parametrize("file", SCHEDULES, ids=["cue", "subclass", "built-in inside", "state_dict"])
+def test_a_users_schedule_or_cue_resumes_exactly(study, tmp_path, monkeypatch, file):
+    arguments = write_plugin(tmp_path, SCHEDULES[file], file)
     whole = study.run(*arguments, "study=whole")
-    assert run_in_pieces(study, monkeypatch, arguments, 5).essence() == whole.essence()
+    assert whole.result["replays"] and run_in_pieces(study, monkeypatch, arguments, 11).essence() == whole.essence()
 
 
-@pytest.mark.parametrize("saves_it_itself", [False, True])
-def test_a_released_plugin_may_keep_what_cannot_be_saved(study, tmp_path, monkeypatch, saves_it_itself):
-    code = "import multiprocessing\nclass Mine(Penalty):\n    def __init__(self): self.lock = multiprocessing.Lock()\n"
-    code += "    def after_step(self, step): assert self.lock\n"
-    if saves_it_itself:
-        code += "    def state_dict(self): return {}\n"
-    arguments = write_plugin(tmp_path, code, "penalty: {_target_: my_method.Mine}")
-    assert study.run(*arguments, "study=whole").result["warnings"] == []
-    warnings = run_in_pieces(study, monkeypatch, arguments, 7).result["warnings"]
-    assert [warning.split(",")[0] for warning in warnings] == (
-        [] if saves_it_itself else ["Mine.lock could not be saved"]
-    )
+def test_a_schedule_without_a_state_dict_may_keep_only_what_can_be_saved(study, tmp_path, capsys):
+    code = "class Mine(Schedule):\n    def __init__(self): self.numbers = (number for number in range(9))"
+    arguments = write_plugin(tmp_path, code, TIMED + "_target_: my_method.Mine")
+    assert "Mine.numbers cannot be saved" in refusal(capsys, study.arguments(*arguments))
 
 
 @pytest.mark.parametrize(
     "name", [b"os\nmkdir", b"pathlib\nos.mkdir", b"pathlib\nPath.mkdir", b"cl_sweep.files\nwrite_atomically"]
 )
 def test_loading_a_checkpoint_calls_no_function_that_it_names(study, tmp_path, name):
-    pickling = runner_for(study, "method=none").attributes.pickling
+    attributes = runner_for(study, "method=none").attributes
     content = b"\x80\x04c" + name + b"\n(V" + os.fsencode(tmp_path / "made") + b"\ntR."
-    with pytest.raises(pickle.UnpicklingError, match="cannot hold"):
-        pickling.load({"pickle": content, "tensors": []})
+    with pytest.raises(UserError, match="cannot hold"):
+        attributes.load({"pickle": content, "tensors": []})
     assert not (tmp_path / "made").exists()

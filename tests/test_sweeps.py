@@ -1,13 +1,15 @@
 """What a sweep shows of its runs, how it names them, and the grids that it refuses."""
 
+import os
+
 import pytest
 from helpers import QUICK, plan, refusal, settings_of, write
 
 from cl_sweep.cli import main
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.overrides import parse_axes
+from cl_sweep.store.differences import swept_values
 from cl_sweep.store.folder import readable_name
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.overrides import parse_axes
-from cl_sweep.sweep.swept import configs_of, swept_values
 from cl_sweep.sweep.workers import local_places
 
 
@@ -20,11 +22,13 @@ from cl_sweep.sweep.workers import local_places
         ("lora.targets=[q_proj],[q_proj,v_proj]", ["lora.targets=[q_proj]", "lora.targets=[q_proj,v_proj]"]),
         ("method=olora schedule=uniform schedule.passes=1,2", ["schedule.passes=1", "schedule.passes=2"]),
         ("method=forever method.replay.epochs=2,4", ["replay.epochs=2", "replay.epochs=4"]),
+        ("method=gate lambda=1,4", ["lambda=1", "lambda=4"]),
         ("recipe=smoke,demo", ["", ""]),
     ],
 )
 def test_swept_values(grid, shown):
-    assert list(swept_values(configs_of(plan(*grid.split()))).values()) == shown
+    runs = plan(*grid.split())
+    assert list(swept_values([run.folder for run in runs], runs).values()) == shown
 
 
 def test_the_summary_and_status_tell_the_runs_of_a_grid_apart(study, capsys):
@@ -70,7 +74,7 @@ def test_a_folders_name_keeps_the_value_that_tells_it_apart():
     ],
 )
 def test_a_grid_that_is_too_large_is_refused_before_it_is_composed(study, capsys, monkeypatch, grid, words):
-    monkeypatch.setattr("cl_sweep.sweep.grid.compose_point", lambda *_: pytest.fail("it was composed"))
+    monkeypatch.setattr("cl_sweep.compose.grid.compose_point", lambda *_: pytest.fail("it was composed"))
     assert words in refusal(capsys, study.arguments("-m", *grid.split()))
 
 
@@ -79,7 +83,7 @@ def test_any_task_can_be_named_in_a_key(tmp_path, task):
     def stream_of(*settings):
         composer = Composer()
         axes = parse_axes([*QUICK, "stream=files", *settings], composer.options)
-        return composer.compose([axis[0] for axis in axes.values()]).resolve()["stream"]
+        return composer.resolve(composer.compose([axis[0] for axis in axes.values()]))["stream"]
 
     key = f"stream.tasks.{task}.metric"
     assert stream_of(f"{key}=exact_match")["tasks"] == {task: {"metric": "exact_match"}}
@@ -111,3 +115,8 @@ def test_a_launcher_file_from_before_a_key_was_added_still_works(tmp_path):
     write(tmp_path / "launcher" / "old.yaml", f"{{{keys}, {more}}}")
     for typed, expected in (([], 1), (["launcher.runs_per_gpu=3"], 3)):
         assert plan("launcher=old", *typed, config_dirs=[tmp_path])[0].settings.launcher.runs_per_gpu == expected
+
+
+def test_cpu_workers_share_out_the_cores():
+    places = local_places(settings_of("launcher.workers=2", "compute.threads=null"), runs=2)
+    assert [place.threads for place in places] == [max(1, len(os.sched_getaffinity(0)) // 2)] * 2

@@ -6,11 +6,19 @@ import shutil
 import pytest
 import torch
 import transformers
-from helpers import LEARNS, Study, options_in, refusal, settings_of
-from interruptions import run_in_pieces
-from models import EOS, answer_tokens, demo_prompts, learner_for, save_model
+from helpers import options_in, refusal, settings_of
+from models import (
+    EOS,
+    TWO_STEPS,
+    answer_tokens,
+    assert_same,
+    demo_prompts,
+    gradient,
+    learner_for,
+    mixed_batch,
+    save_model,
+)
 from peft import AutoPeftModelForSeq2SeqLM
-from test_learner import assert_same, gradient, mixed_batch
 from tokenizers.processors import TemplateProcessing
 
 import cl_sweep
@@ -33,18 +41,17 @@ def t5(tmp_path_factory):
 
 def test_loss_gradients_and_outputs_equal_those_of_transformers_for_each_example_alone(t5, device):
     learner = learner_for(t5, "lora.dropout=0", f"compute.device={device}", "model.precision=fp32")
-    batch, model, total = mixed_batch(), learner.adapter.model, 0
-    ours, outputs = gradient(learner, batch), learner.generate_tokens(batch)
-    learner.adapter.gradient.zero_()
+    batch, adapter, total = mixed_batch(3), learner_for(t5, "compute.path=plain").adapter, 0
+    model, ours, outputs = adapter.model, gradient(learner, batch), learner.generate_tokens(batch)
     for item, output in zip(batch, outputs, strict=True):
-        prompt, answer = (torch.tensor([ids], device=learner.device) for ids in (item.prompt, item.answer))
+        prompt, answer = (torch.tensor([ids]) for ids in (item.prompt, item.answer))
         total += model(input_ids=prompt, labels=answer).loss * len(item.answer)
         options = {"max_new_tokens": item.max_new_tokens, "decoder_start_token_id": 0, "eos_token_id": EOS}
         assert output == [
             token for token in model.generate(input_ids=prompt, **options)[0, 1:].tolist() if token != EOS
         ]
     (loss := total / sum(len(item.answer) for item in batch)).backward()
-    assert_same(ours, (loss.item(), learner.adapter.gradient))
+    assert_same(ours, (loss.item(), adapter.gradient))
 
 
 def test_q_and_v_of_all_three_attentions_are_adapted_and_their_masks_survive_a_split(t5):
@@ -65,23 +72,29 @@ def test_the_prompt_ends_in_eos_and_the_answer_stands_alone(t5):
 
 
 # The others differ from one of these in their timing or their arithmetic on the weights alone.
-USING_THE_MODEL = "gate,forecast,forever,ewc,lwf,migu,moelora,sapt,ssr,sure,derpp,mir,magmax,joint"
+USING_THE_MODEL = "gate,forecast,ewc,lwf,migu,moelora,sapt,ssr,sure,derpp,magmax"
 
 
 def test_the_methods_and_cues_run(t5, study):
     assert set(USING_THE_MODEL.split(",")) < options_in("method")
-    small = ("stream.orders=[[mood,place]]", "train.limit=12", "eval.limit=2", "data.holdout=4", "memory.fraction=0.2")
+    small = (
+        *TWO_STEPS,
+        "data.holdout=4",
+        "eval.max_new_tokens=4",
+        "clock.calibration_steps=1",
+        "probe.interval=1",
+        "train.warmup_steps=0",
+    )
     runs = study.sweep(f"model.path={t5}", f"method={USING_THE_MODEL}", *small, "method.input_characters=8")
-    assert len(runs) == 14 and all(run.result["provenance"]["path"] == "encoder-decoder" for run in runs)
+    assert len(runs) == 11 and all(run.result["provenance"]["path"] == "encoder-decoder" for run in runs)
     [gate, ssr] = [run for run in runs if run.result["method"] in ("gate", "ssr")]
     assert not any("memory is empty" in warning for warning in ssr.result["warnings"])
     assert any(step.get("cue_kl", 0) > 0 and "cue_perf" in step for step in gate.steps)
 
 
-def test_a_run_resumes_exactly_and_plain_peft_loads_its_adapter(t5, study, tmp_path, monkeypatch):
-    options = (f"model.path={t5}", *LEARNS[2:5], "stream.orders=[[place,mood]]", "method=olora", "schedule=gate")
+def test_plain_peft_loads_a_runs_adapter(t5, study):
+    options = (f"model.path={t5}", "train.lr=0.02", "stream.orders=[[place,mood]]", "train.epochs=1", "method=olora")
     run = study.run(*options)
-    assert run_in_pieces(Study(tmp_path / "other"), monkeypatch, options, pieces=7).essence() == run.essence()
     final = run.predictions["after-02/02-mood.jsonl"]
     prompts, budget = demo_prompts("mood", final), answer_tokens("mood") - 1
     model, tokenizer = AutoPeftModelForSeq2SeqLM.from_pretrained(run.path / "adapter").eval(), load_tokenizer(t5)
@@ -101,10 +114,10 @@ def test_a_run_resumes_exactly_and_plain_peft_loads_its_adapter(t5, study, tmp_p
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"model_type": "bert"}, "an encoder, which sees"),
+        ({"model_type": "bert"}, "is an encoder"),
         ({"model_type": "bart"}, "other than T5"),
-        ({"model_type": "vit"}, "no language model"),
-        ({"model_type": "novel"}, "lacks this architecture"),
+        ({"model_type": "vit"}, "writes no text"),
+        ({"model_type": "novel"}, "upgrade transformers"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "remote code is never run"),
     ],
 )

@@ -7,10 +7,10 @@ import pytest
 from helpers import QUICK, options_in, plan, refusal, write, write_plugin
 
 from cl_sweep.cli import main
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.grid import expand
 from cl_sweep.files import write_json
 from cl_sweep.store.folder import FORMAT_VERSION
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import expand
 from cl_sweep.sweep.tuning.contests import TuneOptions, _candidates, plan_contests
 from cl_sweep.sweep.tuning.ranking import Ranking
 from cl_sweep.train.execute import Outcome

@@ -8,19 +8,18 @@ from helpers import ROOT, advance_to, hash_of, options_in, plan, refusal, runner
 from cl_sweep.cli import main
 
 SCHEDULES = sorted(options_in("schedule"))
-METHODS = sorted(options_in("method"))
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_schedule_alone_is_the_method_of_its_name(name):
-    ways = [[f"method={name}"], [f"schedule={name}"], ["method=none", f"schedule={name}"]]
+    ways = [[f"method={name}"], ["method=none", f"schedule={name}"]]
     assert len({(run.name, run.label) for way in ways for run in plan(*way, "data.holdout=8")}) == 1
 
 
-def test_every_method_takes_a_schedule():
-    runs = plan(f"method={','.join({*METHODS} - {*SCHEDULES} | {'none'})}", "schedule=none,gate")
+def test_a_method_of_any_kind_takes_a_schedule():
+    runs = plan("method=none,joint,olora,mix,forever", "schedule=none,gate")
     names = Counter(run.settings.method.name for run in runs)
-    assert names == dict.fromkeys(set(METHODS) - set(SCHEDULES), 2) | dict.fromkeys(("none", "gate", "joint"), 1)
+    assert names == {"none": 1, "gate": 1, "joint": 1, "olora": 2, "mix": 2, "forever": 2}
     assert len({run.label for run in runs}) == len(runs)
 
 

@@ -56,11 +56,11 @@ def simulated_gpu() -> Iterator[Device]:
         "torch.utils.checkpoint._allowed_determinism_checks_to_fns": {"default": torch.Tensor.size},
         "transformers.modeling_utils.caching_allocator_warmup": partial(_constant, None),
         # Here only launches take time, so that no test depends on the machine's load.
-        "cl_sweep.model.graphs.perf_counter": lambda: device.launches.total(),
+        "cl_sweep.model.fast.graphs.perf_counter": lambda: device.launches.total(),
     }
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))  # a mode holds for one thread
-        stack.enter_context(patch.dict("cl_sweep.train.pickling.SAFE_NAMES", {Generator.__module__: {"Generator"}}))
+        stack.enter_context(patch.dict("cl_sweep.train.attributes.SAFE_NAMES", {Generator.__module__: {"Generator"}}))
         for name, replacement in replacements.items():
             stack.enter_context(patch(name, replacement))
         with Functions(device), Operators(device):

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cl_sweep.cli.settings import grid_of, parse, settings_parser
+from cl_sweep.compose.grid import Point
 from cl_sweep.console import show
-from cl_sweep.sweep.grid import Point
+from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.sweep.plan import plan_runs
-from cl_sweep.train.parts import build_parts
 
 DESCRIPTION = """\
 Runs a method several times on a tiny model, and tests that it
@@ -45,9 +45,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _check(point: Point) -> bool:
-    parts = build_parts(point.settings.method)
-    show(f"Checking {parts.label}")
-    if unknown := parts.unknown_hooks():
+    strategy = Strategy(point.settings.method, point.settings.schedule)
+    show(f"Checking {strategy.label}")
+    if unknown := strategy.unknown_hooks():
         show("\n".join(f"  FAILED  {message}" for message in unknown))
         return False
     show("  ok      every hook is known")

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from cl_sweep.cli.dispatch import COMMANDS
 from cl_sweep.cli.settings import composer_of, settings_parser
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.files import PRIMARY, explained
+from cl_sweep.compose.overrides import parse_axes
 from cl_sweep.console import show
 from cl_sweep.errors import UserError
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.config_files import PRIMARY, explained
-from cl_sweep.sweep.overrides import parse_axes
 
 PROGRAM = "cl-sweep"
 BEFORE_A_PATH = ("-cd", "--config-dir", "-cp", "--config-path")

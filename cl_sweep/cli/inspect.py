@@ -60,7 +60,7 @@ def _encoder(settings: RunSettings) -> Any:
 
 def _rows(task: TextTask, settings: RunSettings) -> Iterator[tuple[str, str]]:
     rows = f"trains on {len(task.train)} of {task.train_rows}, scores {len(task.scored)} of {task.scored_rows}"
-    yield "rows", rows + (f", holds out {len(task.heldout)}" if task.heldout else "")
+    yield "rows", rows + (f", holds out {len(task.holdout)}" if task.holdout else "")
     yield "metric", task.metric
     for name, examples in (("labels", task.train or task.scored), ("  scored", task.scored)) if task.labels else ():
         counts = Counter(example.references[0] for example in examples)

@@ -3,9 +3,9 @@
 from cl_sweep.cli.completion import complete
 from cl_sweep.cli.settings import composer_of, config_dirs, parse, settings_parser, warned
 from cl_sweep.cli.views import INFO, config_text, show_info
+from cl_sweep.compose.grid import expand
 from cl_sweep.console import show
 from cl_sweep.errors import UserError
-from cl_sweep.sweep.grid import expand
 from cl_sweep.sweep.launch import launch, prepare
 from cl_sweep.version import __version__
 

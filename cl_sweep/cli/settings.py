@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cl_sweep.cli.arguments import Parser
+from cl_sweep.compose.composer import GROUPS, Composer
+from cl_sweep.compose.grid import Grid, expand
 from cl_sweep.files import user_path
-from cl_sweep.sweep.compose import GROUPS, Composer
-from cl_sweep.sweep.grid import Grid, expand
 
 log = logging.getLogger(__name__)
 

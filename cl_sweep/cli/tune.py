@@ -1,7 +1,7 @@
 """`tune`: a grid on the holdout, and then each method's winner on the evaluated split."""
 
 from cl_sweep.cli.settings import composer_of, config_dirs, parse, settings_parser, warned
-from cl_sweep.sweep.grid import expand
+from cl_sweep.compose.grid import expand
 from cl_sweep.sweep.launch import goes_to_slurm
 from cl_sweep.sweep.tuning.contests import HOLDOUT_ROWS, TuneOptions, plan_contests
 from cl_sweep.sweep.tuning.launch import tune

@@ -7,11 +7,11 @@ from typing import Any
 
 from omegaconf import Container, OmegaConf
 
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.files import PRIMARY, explained
+from cl_sweep.compose.grid import Point
 from cl_sweep.console import show
 from cl_sweep.errors import UserError
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.config_files import PRIMARY, explained
-from cl_sweep.sweep.grid import Point
 
 FILES = ("searchpath", "defaults-tree", "defaults")
 INFO = {"all": ("plugins", *FILES), "config": FILES, **{part: (part,) for part in ("plugins", *FILES)}}

@@ -1,12 +1,14 @@
 """The types of value that a setting can have, and the message for a value of another type."""
 
+from dataclasses import MISSING, fields, is_dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, dataclass_transform
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
+from cl_sweep.errors import UserError
 from cl_sweep.files import user_path
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -78,6 +80,30 @@ Tag = Annotated[str, Field(min_length=1, max_length=64)]  # W&B's limit
 Tags = Annotated[tuple[Tag, ...], BeforeValidator(lambda value: () if value is None else as_list(value))]
 Ladder = Annotated[Literal["doubling"] | tuple[float, ...], BeforeValidator(_ladder)]
 Part = dict[str, Any]  # a `_target_` and its arguments
+
+
+def default_values(cls: type) -> dict[str, Any]:
+    """Of a dataclass, those that a config can hold, so that no file need repeat them."""
+    found = {}
+    for field in fields(cls) if is_dataclass(cls) else ():
+        value = field.default if field.default_factory is MISSING else field.default_factory()
+        if field.init and _is_plain(value):
+            found[field.name] = value
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or value == {} or type(value) in (bool, int, float, str)
+
+
+def validated(hint: Any, value: Any, key: str) -> Any:
+    try:
+        # In a list, since pydantic takes no config for a type that has its own.
+        return TypeAdapter(list[hint], config=STRICT | {"arbitrary_types_allowed": True}).validate_python([value])[0]
+    except ValidationError as error:
+        raise UserError(describe(error, within=key, skip=1)) from error
 
 
 def describe(error: ValidationError, within: str = "", skip: int = 0) -> str:

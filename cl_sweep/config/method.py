@@ -1,6 +1,5 @@
-"""The settings of a method file: its memory, its replay passes and its parts."""
+"""The settings of a run's method and schedule, and the sections that their files refer to."""
 
-from dataclasses import fields
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -16,7 +15,7 @@ class MemorySettings:
 
 @settings
 class EmaSettings:
-    decay: Annotated[NonNegative, Field(lt=1)] | None
+    decay: Annotated[NonNegative, Field(lt=1)] | None = None
 
 
 @settings
@@ -46,37 +45,27 @@ class ProbeSettings:
 
 
 @settings
-class AddedSchedule:
-    """The names of the schedule that `schedule=` has added to a method."""
+class MethodSettings:
+    """How a run trains. One that only has a schedule trains plainly, under that schedule's name."""
 
     name: str
     label: str | None = None
+    algorithm: Part | None = None  # a Method's class with its fields
+    joint: bool | None = None
+    memory: MemorySettings | None = None
+    ema: EmaSettings | None = None
+    default_grid: str | None = None  # for `tune`, as it would be typed
+    relative_step_time: Positive | None = None  # of a step after the first task, over a plain step; for estimates
 
 
 @settings
-class MethodSettings:
-    """A resolved method file. What it does not interpolate cannot change its runs."""
+class ScheduleSettings:
+    """When a run replays. Without `replay`, it never does."""
 
-    name: str
+    name: str | None = None  # only of a schedule that was added to another method
     label: str | None = None
-    joint: bool | None = None
-    passes: Whole | None = None
-    match: str | None = None
-    memory: MemorySettings | None = None
+    algorithm: Part | None = None  # a Schedule's class with its fields
     replay: ReplaySettings | None = None
     probe: ProbeSettings | None = None
-    schedule: Part | None = None
-    penalty: Part | None = None
-    batches: Part | None = None
-    default_grid: str | None = None  # for `tune`, as it would be typed
-    relative_step_time: Positive | None = None  # of a step after the first task, over a plain step; for estimates
-    # These are no keys of a file.
-    algorithm: Part | None = None  # the file's own `_target_`, with the keys that are that class's fields
-    added_schedule: AddedSchedule | None = None
-    ema: EmaSettings | None = None
-
-
-FILE_KEYS = {field.name for field in fields(MethodSettings)} - {"algorithm", "added_schedule", "ema"}
-TRAINING_KEYS = ("_target_", "penalty", "batches", "joint")  # a file with none of them only times replay passes
-TIMING_KEYS = ("schedule", "replay", "probe", "passes", "match")
-ADVICE_KEYS = ("default_grid", "relative_step_time")  # they change no run
+    passes: Whole | None = None
+    match: str | None = None

@@ -1,4 +1,4 @@
-"""The settings of a run, as validated and frozen dataclasses. The default values live in conf/."""
+"""The settings of a run, as validated and frozen dataclasses. A value without a default comes from a group in conf/."""
 
 import os
 import re
@@ -29,6 +29,7 @@ from cl_sweep.config.method import (
     MethodSettings,
     ProbeSettings,
     ReplaySettings,
+    ScheduleSettings,
 )
 from cl_sweep.config.stream import StreamSettings
 from cl_sweep.errors import UserError
@@ -112,12 +113,12 @@ class EvalSettings:
 
 @settings
 class ComputeSettings:
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
-    path: Literal["auto", "plain"]
-    threads: Count | None
-    micro_batch_size: Count | None
-    score_tokens: Count | None
-    reuse_first_task: bool
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    path: Literal["auto", "plain"] = "auto"
+    threads: Count | None = None
+    micro_batch_size: Count | None = None
+    score_tokens: Count | None = None
+    reuse_first_task: bool = True
     cuda_graphs: bool = True
     deterministic: bool = True
     gradient_checkpointing: bool = False
@@ -126,23 +127,23 @@ class ComputeSettings:
 
 @settings
 class CheckpointSettings:
-    seconds: NonNegative
+    seconds: NonNegative = 300
     keep_adapters: bool = False
 
 
 @settings
 class WandbSettings:
-    mode: Literal["disabled", "offline", "online"]
-    project: str
-    entity: str | None
+    mode: Literal["disabled", "offline", "online"] = "disabled"
+    project: str = "cl_sweep"
+    entity: str | None = None
 
 
 @settings
 class RunSettings:
-    seed: Whole
+    seed: Whole = 42
     output_dir: Folder
-    study: Annotated[str, AfterValidator(folder_name)]
-    dry_run: bool
+    study: Annotated[str, AfterValidator(folder_name)] = "default"
+    dry_run: bool = False
     tags: Tags = ()
     recipe: str
     stream: StreamSettings
@@ -152,13 +153,14 @@ class RunSettings:
     data: DataSettings
     train: TrainSettings
     eval: EvalSettings
-    # These four reach a run only through the method that interpolates them, but are checked in any case.
+    # These four reach a run only through a method or schedule that refers to them, but are checked in any case.
     memory: MemorySettings
     replay: ReplaySettings
     clock: ClockSettings
     probe: ProbeSettings
     ema: EmaSettings
     method: MethodSettings
+    schedule: ScheduleSettings
     compute: ComputeSettings
     checkpoint: CheckpointSettings
     wandb: WandbSettings
@@ -175,10 +177,10 @@ class RunSettings:
             raise UserError(f"Order {self.order} of stream={self.stream.name} names a task twice; list each once.")
         if not self.tasks:
             raise UserError(f"Order {self.order} of stream={self.stream.name} has only held-out tasks. Train on one.")
-        method = self.method
-        if method.schedule and not (method.memory and method.replay):
+        method, schedule = self.method, self.schedule
+        if schedule.algorithm and not (method.memory and schedule.replay):
             raise UserError(f"method={method.name} has a schedule, so it needs `memory` and `replay` too.")
-        probes_holdout = method.probe and method.probe.source == "heldout"
+        probes_holdout = schedule.probe and schedule.probe.source == "heldout"
         if probes_holdout and not self.data.holdout:
             raise UserError(
                 f"The held-out probes of method={method.name} need examples that are set aside: "

@@ -58,7 +58,7 @@ class EncodedTask:
     labels: tuple[str, ...]
     train: tuple[Example, ...]
     scored: tuple[Example, ...]
-    heldout: tuple[Example, ...]
+    holdout: tuple[Example, ...]
     instruction: str
     encode: Callable[[str, str], Example]  # a new input and its answer, in this task's template
     decode: Callable[[Sequence[int]], str]
@@ -110,11 +110,11 @@ class Encoder:
         self.opening, self.closing = tuple(marked[:start]), tuple(marked[start + len(bare) :] if has_encoder else ())
 
     def encode_task(self, task: TextTask) -> EncodedTask:
-        budget = self._longest(task, task.labels) + SLACK_TOKENS if task.labels else self.max_new_tokens
-        train, scored, heldout = (self._checked(task, rows, budget) for rows in (task.train, task.scored, task.heldout))
+        budget = self.longest(task, task.labels) + SLACK_TOKENS if task.labels else self.max_new_tokens
+        train, scored, holdout = (self._checked(task, rows, budget) for rows in (task.train, task.scored, task.holdout))
         if self.fits_answers and not task.labels and task.metric != "choice":
             # The evaluated answers must have no say in how probes are decoded.
-            train, scored, heldout = (self._with_room(rows, train) for rows in (train, scored, heldout))
+            train, scored, holdout = (self._with_room(rows, train) for rows in (train, scored, holdout))
 
         def encode(input: str, answer: str) -> Example:
             name = f"generated-{derive_seed(task.name, input, answer):x}"
@@ -123,7 +123,7 @@ class Encoder:
         # Some tokenizers that know every byte give this role to a token that the chat template uses.
         unknown, decode = self.tokenizer.unk_token_id, partial(output_text, self.tokenizer)
         unknown = None if unknown in self.encode_prompt("a", 0).prompt else unknown
-        return EncodedTask(task.name, task.labels, train, scored, heldout, task.instruction, encode, decode, unknown)
+        return EncodedTask(task.name, task.labels, train, scored, holdout, task.instruction, encode, decode, unknown)
 
     def encode_prompt(self, text: str, max_new_tokens: int) -> Example:
         """Any text, to be continued. It gets no instruction and no answer mark."""
@@ -160,13 +160,7 @@ class Encoder:
                     whole_prompt="\n".join(filter(None, (task.instruction, row.input))) if task.is_whole_prompt else "",
                 )
 
-    def outruns_limit(self, task: TextTask, answers: Sequence[str]) -> bool:
-        return self._longest(task, answers) > self.max_new_tokens
-
-    def cuts_any(self, task: TextTask, rows: Sequence[TextExample]) -> bool:
-        return any(item.tokens_cut for item in self.examples(task, rows, 0))
-
-    def _longest(self, task: TextTask, answers: Sequence[str]) -> int:
+    def longest(self, task: TextTask, answers: Sequence[str]) -> int:
         rows = [TextExample("", "", (answer,)) for answer in answers]
         return max(len(item.answer) - 1 for item in self.examples(task, rows, 0))
 

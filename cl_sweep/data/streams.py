@@ -20,9 +20,6 @@ from cl_sweep.files import write_atomically
 from cl_sweep.metrics.registry import check_scale
 
 Checksums = dict[str, dict[str, str]]  # by task, then by split
-# A run's identity may hold these marks beside a task's checksums.
-CUTS_INSTRUCTIONS, FITS_ANSWERS = "cuts_instructions", "fits_answers"
-HAS_TURNS, KEEPS_SIGNS = "has_turns", "keeps_signs"
 TASK = TypeAdapter(TextTask)
 
 
@@ -89,7 +86,7 @@ def _as_set(task: TextTask, settings: RunSettings) -> TextTask:
     """With the settings that go before a stream's own conventions."""
     check_scale(task.metric, task.scored[0].references, task.scored[0].input)
     if settings.eval.references == "first":
-        parts = task.train, task.scored, task.heldout
+        parts = task.train, task.scored, task.holdout
         train, scored, aside = (tuple(replace(row, references=row.references[:1]) for row in rows) for rows in parts)
-        task = replace(task, train=train, scored=scored, heldout=aside)
+        task = replace(task, train=train, scored=scored, holdout=aside)
     return replace(task, template=settings.data.template or task.template, cut=settings.data.cut or task.cut)

@@ -37,7 +37,7 @@ class TextTask:
     warnings: tuple[str, ...] = ()  # these are published with a result, so they quote no row and no label
     train: tuple[TextExample, ...] = ()
     scored: tuple[TextExample, ...] = ()
-    heldout: tuple[TextExample, ...] = ()
+    holdout: tuple[TextExample, ...] = ()
     train_rows: int = 0  # before any limit
     scored_rows: int = 0
     scored_in_train: int = 0  # scored examples whose input occurs anywhere in the train rows
@@ -105,5 +105,5 @@ def select_rows(
         chosen = tuple(scored[at] for at in sorted(shuffled(range(len(scored)), "scored rows", task.name)[:limit]))
     train_keys = (row.input_key for row in (trained if selection.scores_holdout else train))
     seen = {row.input_key for row in chosen}.intersection(train_keys)
-    task = replace(task, train_rows=len(train), scored_rows=len(scored), train=trained, heldout=aside, scored=chosen)
+    task = replace(task, train_rows=len(train), scored_rows=len(scored), train=trained, holdout=aside, scored=chosen)
     return replace(task, scored_in_train=sum(row.input_key in seen for row in chosen))

@@ -7,7 +7,7 @@ With g the gradient of the task's batch and m that of a random batch from the me
 so that, to first order, it does not raise the memory's loss. That loss itself is never descended.
 
 Departures: the paper steps with SGD, for which the guarantee holds. AdamW rescales a projected gradient and adds
-momentum, which loses it. So the method's file sets `projects: step`, which projects the optimiser's step in the same
+momentum, which loses it. So the default, `projects=step`, projects the optimiser's step in the same
 way; with SGD the two are one. The memory's batch has the size of the task's, unless `samples` is set.
 """
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @dataclass
 class AGem(Method):
     samples: Count | None = None
-    projects: Literal["gradient", "step"] = "gradient"
+    projects: Literal["gradient", "step"] = "step"
 
     needs_memory = True
 

@@ -11,7 +11,7 @@ and grows when they move more slowly.
 
 Departures: this follows the authors' code, which takes u from a table of three values; the paper is said to derive it
 from the signals. No checkpoint is chosen by a validation score, and a merge has at least one memory step. As in
-Recurrent-KIF, their scripts quarter the memory's gradient, so the method's file sets `memory_weight: 0.25`.
+Recurrent-KIF, their scripts quarter the memory's gradient, hence the `memory_weight` of 0.25, where the paper has 1.
 """
 
 import math
@@ -26,7 +26,7 @@ from cl_sweep.methods import Count, Example, Method, Model, Positive, Task
 class AimMerging(Method):
     task_steps: Count = 8
     memory_steps: Count = 8
-    memory_weight: Positive = 1.0
+    memory_weight: Positive = 0.25
 
     needs_memory = True
 

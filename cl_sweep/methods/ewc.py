@@ -35,11 +35,8 @@ class Ewc(Method):
             examples = shuffled(task.previous_examples, task.seed, "fisher", task.name)[: self.samples]
             fisher = model.fisher(examples)
             if self.strength is None:
-                fisher = normalized(fisher, reach=task.train.lr * task.steps)
+                fisher = (fisher / fisher.sum()).nan_to_num(0.0) * (STIFFNESS / (task.train.lr * task.steps) ** 2)
             self.add_task(fisher, model.weights.detach().clone())
-
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
-        return self.penalty_at(model.weights)
 
     def add_task(self, fisher: "Tensor", weights: "Tensor") -> None:
         if not self.parabola:
@@ -51,12 +48,8 @@ class Ewc(Method):
         floor = self.parabola["floor"] + (earlier * share * gap**2).sum().item()
         self.parabola = {"fisher": earlier + fisher, "centre": centre + share * gap, "floor": floor}
 
-    def penalty_at(self, weights: "Tensor") -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
         if not self.parabola:
             return None
-        distance = (self.parabola["fisher"] * (weights - self.parabola["centre"]) ** 2).sum()
+        distance = (self.parabola["fisher"] * (model.weights - self.parabola["centre"]) ** 2).sum()
         return (1 if self.strength is None else self.strength) / 2 * (distance + self.parabola["floor"])
-
-
-def normalized(fisher: "Tensor", reach: float) -> "Tensor":
-    return (fisher / fisher.sum()).nan_to_num(0.0) * (STIFFNESS / reach**2)

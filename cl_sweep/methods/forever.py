@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Forever(Method):
-    strength: NonNegative
     clock: ClockSettings
+    strength: NonNegative = 1e-3
 
     NEWEST_WEIGHT = 0.05
     PACE_LIMITS = (0.5, 3.0)
@@ -37,19 +37,16 @@ class Forever(Method):
             self.steps, self.mu0, self.mu = 0, 0.0, 0.0
 
     def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
-        self.follow_pace(model.update(model.gradient(batch)).l2)
-
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
-        return self.penalty_at(model.weights) if replaying else None
-
-    def follow_pace(self, l2: float) -> None:
+        l2 = model.update(model.gradient(batch)).l2
         self.steps += 1
         if self.steps <= self.clock.calibration_steps:
             self.mu = self.mu0 = self.mu0 + l2 / self.clock.calibration_steps
         else:
             self.mu += self.NEWEST_WEIGHT * (l2 - self.mu)
 
-    def penalty_at(self, weights: "Tensor") -> "Tensor":
+    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+        if not replaying:
+            return None
         slowest, fastest = self.PACE_LIMITS
         pace = min(max(self.mu / self.mu0, slowest), fastest) if self.mu0 else 1.0
-        return self.strength * pace * ((weights - self.previous) ** 2).sum()
+        return self.strength * pace * ((model.weights - self.previous) ** 2).sum()

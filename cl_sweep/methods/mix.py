@@ -14,12 +14,10 @@ from pydantic import Field
 from cl_sweep.data.batches import nth_batch
 from cl_sweep.methods import Example, Method, Model, Positive, Task
 
-MixedShare = Annotated[Positive, Field(lt=1)]
-
 
 @dataclass
 class Mix(Method):
-    share: MixedShare = 0.2
+    share: Annotated[Positive, Field(lt=1)] = 0.2
 
     needs_memory = True
 

@@ -10,7 +10,7 @@ where (u, v) is (1, 0) if only the task marks a weight, (0, 1) if only the memor
 
 Departures: this follows the authors' code. The paper has binary masks, (1, 1) for both and (0, 0) for neither, and less
 smoothing: `fusion=paper smoothing=0.55`. The authors' scripts accumulate four batches for a step on the task, and
-divide a memory step's one loss by four too, so the method's file sets `memory_weight: 0.25`.
+divide a memory step's one loss by four too, hence the `memory_weight` of 0.25, where the paper has 1.
 """
 
 import math
@@ -56,7 +56,7 @@ class RecurrentKif(Method):
     smoothing: Share = 0.85
     quantile: Share = 0.8
     fusion: Literal["code", "paper"] = "code"
-    memory_weight: Positive = 1.0
+    memory_weight: Positive = 0.25
 
     needs_memory = True
 

@@ -1,1 +1,1 @@
-"""The backbone and its adapter. `files` and `tiny` import no torch, so that planning stays quick."""
+"""The backbone and its adapter. Start at `build`. `files`, `tiny` and `layer` import no torch, so planning is quick."""

@@ -1,10 +1,12 @@
 """The arithmetic on the model: gradients, optimiser steps, generation and probes. It knows no task or method."""
 
+import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,20 +15,16 @@ from torch.nn.functional import cross_entropy, kl_div
 
 from cl_sweep.config.run import ComputeSettings, TrainSettings
 from cl_sweep.data.encoding import Example, output_text
-from cl_sweep.errors import UserError
+from cl_sweep.errors import UserError, is_out_of_memory
 from cl_sweep.model.adapter import Adapter
-from cl_sweep.model.decoder import why_not_packed
 from cl_sweep.model.device import gpu_kernels
-from cl_sweep.model.engine import Engine, Layout, greedy, teacher_forced
-from cl_sweep.model.kernels import Kernels
+from cl_sweep.model.engines import Outputs, PlainEngine, Seq2SeqEngine, greedy, sampler
+from cl_sweep.model.fast.engine import PackedEngine, why_plain
+from cl_sweep.model.fast.kernels import Kernels
+from cl_sweep.model.layout import Batch, Layout, by_example, pack, teacher_forced, to_device
 from cl_sweep.model.loading import DTYPES
-from cl_sweep.model.outputs import OutputSums
-from cl_sweep.model.packed import PackedEngine
-from cl_sweep.model.packing import pack, padded_size, to_device
-from cl_sweep.model.plain import PlainEngine
-from cl_sweep.model.sampling import Sampling
-from cl_sweep.model.seq2seq import Seq2SeqEngine
-from cl_sweep.model.splitting import Splitter
+
+log = logging.getLogger(__name__)
 
 TokenLoss = Callable[[Tensor, Example], Tensor]  # an example's logits, to a loss for each answer token
 
@@ -34,8 +32,7 @@ SCORE_TOKENS = {"cpu": 4096, "cuda": 65536}
 MAX_LR = torch.finfo(torch.float32).max / 10  # Adam's first step divides it by 1 - 0.9
 
 
-@dataclass(frozen=True)
-class Probed:
+class Probed(NamedTuple):
     """For each probe: its states at the gold answer's positions and, if asked for, its greedy output."""
 
     hidden: list[Tensor]
@@ -43,8 +40,7 @@ class Probed:
     outputs: list[str]
 
 
-@dataclass(frozen=True)
-class Measures:
+class Measures(NamedTuple):
     """For each probe, averaged over its gold answer's positions."""
 
     loss: list[float]
@@ -52,39 +48,31 @@ class Measures:
     kl: list[float]  # KL(snapshot ‖ now) of the next token
 
 
-def why_plain(compute: ComputeSettings, config: Any) -> str | None:
-    """None if the fast path is taken."""
-    return "compute.path=plain" if compute.path == "plain" else why_not_packed(config)
-
-
 class Learner:
     def __init__(self, adapter: Adapter, tokenizer: Any, train: TrainSettings, compute: ComputeSettings) -> None:
-        self.adapter = adapter
-        self.tokenizer = tokenizer
-        self.train = train
-        self.compute = compute
+        self.adapter, self.tokenizer, self.train, self.compute = adapter, tokenizer, train, compute
         self.device = adapter.weights.device
-        self.output_sums: OutputSums | None = None
-        self.warnings: list[str] = []  # about the model's files
         self.score_tokens = compute.score_tokens or SCORE_TOKENS[self.device.type]
+        self.warnings: list[str] = []  # about the model's files
+        self.sums: list[Tensor] = []  # while `summing_outputs` is open
+        self._watching: Callable[[Layout], AbstractContextManager[Any]] = nullcontext  # a training pass
+        self.fitting: dict[str, int] = {}  # by kind of work: the padded tokens that fitted once memory had run out
 
         model = adapter.model.get_base_model()
         self.precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
         self.why_plain = why_plain(compute, model.config)
-        self.engine: Engine
-        if self.why_plain:
-            plain = Seq2SeqEngine if model.config.is_encoder_decoder else PlainEngine
-            self.engine = plain(model, tokenizer.eos_token_id, adapter.router, compute.gradient_checkpointing)
-            if model.config.is_encoder_decoder and compute.path == "auto":
-                Kernels(model).install(model)
-        else:
-            self.engine = PackedEngine(adapter, tokenizer.eos_token_id, compute)
-        self.splitter = Splitter(self.engine.release)
+        plain = Seq2SeqEngine if model.config.is_encoder_decoder else PlainEngine
+        self.engine = (plain if self.why_plain else PackedEngine)(adapter, tokenizer.eos_token_id, compute)
+        if model.config.is_encoder_decoder and compute.path == "auto":
+            Kernels(model).install(model)
 
     @property
     def weights(self) -> Tensor:
         """All trainable weights, as one vector."""
         return self.adapter.weights
+
+    def set_weights(self, weights: Tensor) -> None:
+        self.adapter.set_weights(weights)
 
     @property
     def stop_token(self) -> int:
@@ -102,22 +90,47 @@ class Learner:
         """It stands still while the cache of frozen blocks is filled, which falls to whichever run comes first."""
         return time.perf_counter() - self.cache_seconds
 
+    def wait(self) -> None:
+        """Until a GPU has done its queued work, so that the work can be timed."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
     def kernels(self) -> AbstractContextManager[None]:
         """For all work on the model. A CPU's kernels are deterministic as they are."""
         return gpu_kernels(self.compute.deterministic) if self.device.type == "cuda" else nullcontext()
-
-    def set_weights(self, weights: Tensor) -> None:
-        self.adapter.set_weights(weights)
 
     def new_optimizer(self) -> torch.optim.Optimizer:
         betas = (0.9, self.train.beta2)
         return torch.optim.AdamW([self.weights], betas=betas, weight_decay=self.train.weight_decay, foreach=False)
 
-    def gradient(
-        self, batch: Sequence[Example], dropout_seed: int | None, loss: TokenLoss | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The loss, and its gradient as a vector of its own."""
-        return self.accumulate_gradient(batch, dropout_seed, loss), self.adapter.gradient.clone()
+    @torch.enable_grad()
+    def gradient(self, batch: Batch, dropout_seed: int | None, loss: TokenLoss | None = None) -> tuple[Tensor, Tensor]:
+        """The mean loss over all answer tokens and its gradient, however the batch is split."""
+        target_count = sum(len(example.answer) for example in batch)
+
+        def backward(part: Batch, rows: range) -> Tensor:
+            if rows.start == 0:  # also where the batch starts over in smaller parts
+                for total in (self.adapter.gradient, *self.sums):
+                    total.zero_()
+            layout = self.engine.layout(part)
+            if dropout_seed is not None and self.adapter.masks.rate:
+                self._draw_masks(dropout_seed, batch, rows, layout)
+            with self._watching(layout):
+                logits = self.engine.answer_logits(part, layout).float()
+            if loss is None:
+                total = cross_entropy(logits, self._targets(part), reduction="sum")
+            else:
+                with self.adapter.pass_set_aside():  # `loss` may make a pass of its own
+                    total = _sum_of(loss, logits, part)
+            share = total / target_count
+            share.backward()
+            return share.detach()
+
+        try:
+            shares = self._in_parts("train", batch, backward, self.compute.micro_batch_size)
+        finally:
+            self.adapter.masks.use(None)
+        return torch.stack(shares).sum(), self.adapter.gradient.clone()
 
     @torch.enable_grad()
     def update(
@@ -153,81 +166,49 @@ class Learner:
         loss_value, l2_value = torch.stack([loss.double(), l2]).tolist()  # the step's one wait for the device
         return loss_value, l2_value
 
-    @torch.enable_grad()
-    def accumulate_gradient(
-        self, batch: Sequence[Example], dropout_seed: int | None, loss: TokenLoss | None = None
-    ) -> Tensor:
-        """Leaves the gradient of the mean loss over all answer tokens in the adapter, however the batch is split."""
-        whole = pack([teacher_forced(example) for example in batch], [example.shared for example in batch])
-        target_count = sum(len(example.answer) for example in batch)
-
-        def backward(rows: range) -> Tensor:
-            part = [batch[row] for row in rows]
-            layout = self.engine.layout(part)
-            if dropout_seed is not None:
-                self._draw_masks(dropout_seed, whole, rows, layout)
-            with self.output_sums.of_pass(layout) if self.output_sums else nullcontext():
-                logits = self.engine.answer_logits(part, layout).float()
-            if loss is None:
-                total = cross_entropy(logits, self._targets(part), reduction="sum")
-            else:
-                with self.adapter.pass_set_aside():  # `loss` may make a pass of its own
-                    total = self._sum_of(loss, logits, part)
-            share = total / target_count
-            share.backward()
-            return share.detach()
-
-        def reset() -> None:
-            self.adapter.gradient.zero_()
-            if self.output_sums:
-                self.output_sums.reset()
-
-        try:
-            losses = self.splitter.in_parts("train", batch, backward, self.compute.micro_batch_size, reset)
-        finally:
-            self.adapter.masks.use(None)
-        return torch.stack(losses).sum()
-
     @contextmanager
     def summing_outputs(self, function: Callable[[Tensor], Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        self.output_sums, self.engine.has_hooks = OutputSums(self.adapter, function), True
+        """For each layer, the sums of function(A x) and of function(its output) over the tokens of a `gradient`."""
+        self.sums = [self.weights.new_zeros(len(factor.weight)) for factor in self.adapter.factors]
+        self._watching, self.engine.has_hooks = partial(self._adding_to_sums, function), True
         try:
-            yield self.output_sums.sums
+            yield list(zip(self.sums[::2], self.sums[1::2], strict=True))
         finally:
-            self.output_sums, self.engine.has_hooks = None, False
+            self.sums, self._watching, self.engine.has_hooks = [], nullcontext, False
 
-    def _sum_of(self, loss: TokenLoss, logits: Tensor, part: Sequence[Example]) -> Tensor:
-        pieces = logits.split([len(example.answer) for example in part])
-        per_token = [loss(piece, example) for piece, example in zip(pieces, part, strict=True)]
-        for values, example in zip(per_token, part, strict=True):
-            # A single number could be a sum or a mean, which weigh examples differently.
-            if not isinstance(values, Tensor) or values.shape != (len(example.answer),):
-                raise UserError(
-                    "The `loss` of model.gradient should return a tensor with one number for each answer token. "
-                    "Reduce over the vocabulary only, as in .mean(-1)."
-                )
-        return torch.cat(per_token).sum()
+    def _adding_to_sums(self, function: Callable[[Tensor], Tensor], layout: Layout) -> ExitStack:
+        @torch.no_grad()
+        def add(total: Tensor, counts: Tensor, module: Any, inputs: Any, output: Tensor) -> None:
+            trainable = output.flatten(0, -2)[:, -len(total) :]  # frozen ranks come first
+            total += counts @ function(trainable.float())
+
+        hooks, adapter = ExitStack(), self.adapter
+        for at, counts in enumerate(adapter.for_each_layer(layout, Layout.counts)):
+            for total, module in zip(self.sums[2 * at :], (adapter.factors[2 * at], adapter.modules[at]), strict=False):
+                hooks.enter_context(module.register_forward_hook(partial(add, total, counts)))
+        return hooks
 
     def token_losses(self, logits: Tensor, example: Example) -> Tensor:
         return cross_entropy(logits, self._targets([example]), reduction="none")
 
-    def fisher(self, examples: Sequence[Example]) -> Tensor:
+    def fisher(self, examples: Batch) -> Tensor:
         """The diagonal empirical Fisher: the mean squared gradient of each answer's log-likelihood, without dropout."""
         total = torch.zeros_like(self.adapter.gradient)
         for example in examples:
-            self.accumulate_gradient([example], dropout_seed=None)
-            total += (self.adapter.gradient * len(example.answer)) ** 2
+            total += (self.gradient([example], dropout_seed=None)[1] * len(example.answer)) ** 2
         return total / len(examples)
 
-    @torch.no_grad()
-    def logits(self, examples: Sequence[Example]) -> list[Tensor]:
+    def logits(self, examples: Batch) -> list[Tensor]:
         """For each example, the fp32 logits that predict its answer tokens."""
-        return self._from_logits(examples, lambda logits, example: logits.clone())
+        return self._for_each(examples, self._answer_logits, lambda logits, example: logits.clone())
 
-    @torch.no_grad()
-    def features(self, examples: Sequence[Example]) -> list[Tensor]:
+    def losses(self, examples: Batch) -> Tensor:
+        means = self._for_each(examples, self._answer_logits, lambda *pair: self.token_losses(*pair).mean())
+        return torch.stack(means) if means else self.weights.new_empty(0)
+
+    def features(self, examples: Batch) -> list[Tensor]:
         """For each example, the least from which `logits_from` gives its logits."""
-        return self._by_example(examples, self.engine.head_inputs, lambda features, example: features.clone())
+        return self._for_each(examples, self.engine.head_inputs, lambda features, example: features.clone())
 
     @torch.no_grad()
     def logits_from(self, features: Tensor) -> Tensor:
@@ -235,103 +216,115 @@ class Learner:
         head = self.adapter.model.get_output_embeddings()
         return (features if features.shape[-1] == len(head.weight) else head(features)).float()
 
-    @torch.no_grad()
-    def losses(self, examples: Sequence[Example]) -> Tensor:
-        means = self._from_logits(examples, lambda logits, example: self.token_losses(logits, example).mean())
-        return torch.stack(means) if means else self.weights.new_empty(0)
-
-    @torch.no_grad()
-    def hidden_states(self, examples: Sequence[Example]) -> Tensor:
+    def hidden_states(self, examples: Batch) -> Tensor:
         """The final hidden state at each prompt's last token."""
         size = self.train.batch_size
         probed = [self.probe(examples[at : at + size], generate=False) for at in range(0, len(examples), size)]
         return torch.stack([states[0].float() for part in probed for states in part.hidden])
 
     def embeddings(self, example: Example) -> Tensor:
-        return self.adapter.model.get_input_embeddings()(to_device(np.array(example.prompt), self.device)).float()
+        return self.adapter.model.get_input_embeddings()(to_device(example.prompt, self.device)).float()
 
-    def _from_logits(self, examples: Sequence[Example], take: TokenLoss) -> list[Tensor]:
-        engine = self.engine
-        return self._by_example(examples, lambda part: engine.answer_logits(part, engine.layout(part)).float(), take)
-
-    def _by_example(
-        self, examples: Sequence[Example], compute: Callable[[Sequence[Example]], Tensor], take: TokenLoss
-    ) -> list[Tensor]:
-        def forward(rows: range) -> list[Tensor]:
-            part = [examples[row] for row in rows]
-            return list(map(take, compute(part).split([len(example.answer) for example in part]), part))
-
-        size = self.compute.micro_batch_size or self.train.batch_size
-        return [value for part in self.splitter.in_parts("forward", examples, forward, size) for value in part]
-
-    def generate(self, batch: Sequence[Example]) -> list[str]:
+    def generate(self, batch: Batch) -> list[str]:
         return [self.text(tokens) for tokens in self.generate_tokens(batch)]
 
     @torch.no_grad()
-    def generate_tokens(self, batch: Sequence[Example], sampling: Sampling | None = None) -> list[list[int]]:
-        def decode(rows: range) -> list[list[int]]:
-            choose = sampling.chooser(rows) if sampling else greedy
-            return self.engine.generate([batch[row] for row in rows], choose)
+    def generate_tokens(
+        self, batch: Batch, temperature: float = 0, top_p: float = 1, seeds: Sequence[int] = ()
+    ) -> Outputs:
+        """Greedy at temperature 0. Otherwise, each example needs a seed."""
 
-        return [tokens for part in self.splitter.in_parts("decode", batch, decode) for tokens in part]
+        def decode(part: Batch, rows: range) -> Outputs:
+            choose = sampler(temperature, top_p, [seeds[row] for row in rows]) if temperature else greedy
+            return self.engine.generate(part, choose)
+
+        return [tokens for outputs in self._in_parts("decode", batch, decode) for tokens in outputs]
+
+    def text(self, tokens: list[int]) -> str:
+        return output_text(self.tokenizer, tokens)
 
     @torch.no_grad()
-    def probe(self, batch: Sequence[Example], generate: bool) -> Probed:
+    def probe(self, batch: Batch, generate: bool) -> Probed:
         kind = "decode" if generate else "forward"
-        parts = self.splitter.in_parts(
-            kind, batch, lambda rows: self.engine.probe([batch[at] for at in rows], generate)
-        )
-        lengths = [len(example.answer) for example in batch]
-        return Probed(
-            hidden=list(torch.cat([states.hidden for states, _ in parts]).split(lengths)),
-            features=list(torch.cat([states.features for states, _ in parts]).split(lengths)),
-            outputs=[self.text(tokens) for _, outputs in parts for tokens in outputs],
-        )
+        parts = self._in_parts(kind, batch, lambda part, rows: self.engine.probe(part, generate))
+        hidden, features, outputs = zip(*parts, strict=True)
+        texts = [self.text(tokens) for part in outputs for tokens in part]
+        return Probed(by_example(torch.cat(hidden), batch), by_example(torch.cat(features), batch), texts)
 
     @torch.no_grad()
-    def measure(self, batch: Sequence[Example], features: Sequence[Tensor], snapshot: Sequence[Tensor]) -> Measures:
+    def measure(self, batch: Batch, features: Sequence[Tensor], snapshot: Sequence[Tensor]) -> Measures:
         """`snapshot` holds earlier features of the batch's first few examples, or of none."""
-        lengths = [len(example.answer) for example in batch]
         # In fp32: rounding logits to bf16 would by itself look like drift.
         logits = self.engine.logits(torch.cat([part.to(self.device).float() for part in (*features, *snapshot)]))
-        now, before = logits.log_softmax(-1).tensor_split([sum(lengths)])
+        now, before = logits.log_softmax(-1).tensor_split([sum(map(len, features))])
         loss = -now.gather(1, self._targets(batch)[:, None])[:, 0]
         entropy = torch.special.entr(now.exp()).sum(-1)
         kl = kl_div(now[: len(before)], before, log_target=True, reduction="none").sum(-1)
         # One copy, and so one wait for the device.
-        pieces = torch.cat([loss, entropy, kl]).cpu().split([*lengths, *lengths, *lengths[: len(snapshot)]])
+        pieces = by_example(torch.cat([loss, entropy, kl]).cpu(), [*batch, *batch, *batch[: len(snapshot)]])
         means, count = [piece.mean().item() for piece in pieces], len(batch)
         return Measures(loss=means[:count], entropy=means[count : 2 * count], kl=means[2 * count :])
-
-    def wait(self) -> None:
-        """Until a GPU has done its queued work, so that the work can be timed."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
 
     def distance(self, before: Sequence[Tensor], now: Sequence[Tensor]) -> float:
         difference = torch.cat(list(now)).float() - torch.cat(list(before)).to(self.device).float()
         return torch.linalg.vector_norm(difference, dtype=torch.float64).item()
 
-    def _targets(self, batch: Sequence[Example]) -> Tensor:
+    def _targets(self, batch: Batch) -> Tensor:
         return to_device(np.concatenate([example.answer for example in batch]), self.device)
 
-    def _draw_masks(self, seed: int, whole: Layout, rows: range, layout: Layout) -> None:
-        """Each token of a part's layout gets the masks that it has in the whole batch."""
-        count = padded_size(len(whole.tokens), self.device)
+    def _answer_logits(self, batch: Batch) -> Tensor:
+        return self.engine.answer_logits(batch, self.engine.layout(batch)).float()
 
-        def places_in_whole(side: Layout, from_the_end: bool) -> np.ndarray:
+    @torch.no_grad()
+    def _for_each(self, examples: Batch, compute: Callable[[Batch], Tensor], keep: TokenLoss) -> list[Tensor]:
+        def forward(part: Batch, rows: range) -> list[Tensor]:
+            return list(map(keep, by_example(compute(part), part), part))
+
+        size = self.compute.micro_batch_size or self.train.batch_size
+        return [value for part in self._in_parts("forward", examples, forward, size) for value in part]
+
+    def _in_parts(self, kind: str, batch: Batch, work: Callable[[Batch, range], Any], size: int | None = None) -> list:
+        """Starts over with halved parts whenever memory runs out, and begins later batches at the size that fitted."""
+        rows = range(len(batch))
+        longest = max(
+            (len(it.prompt) + it.max_new_tokens if kind == "decode" else it.length for it in batch), default=1
+        )
+        size = max(1, int(min(size or math.inf, len(batch), self.fitting.get(kind, math.inf) / longest)))
+        while True:
+            try:
+                return [work(batch[start : start + size], rows[start : start + size]) for start in rows[::size]]
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or (not (had_graphs := self.engine.release()) and size == 1):
+                    raise
+            torch.cuda.empty_cache()  # outside the handler, whose traceback keeps the failed attempt's tensors alive
+            if not had_graphs:  # which give up their memory before a batch is split
+                size = (size + 1) // 2
+                self.fitting[kind] = size * longest
+                log.info("Out of memory: taking %d examples of this length at a time from now on", size)
+
+    def _draw_masks(self, seed: int, batch: Batch, rows: range, layout: Layout) -> None:
+        """Dropout is drawn for the whole batch as the fast path packs it, so no engine and no split changes it."""
+        whole = pack(teacher_forced(batch), [example.shared for example in batch]).padded(self.device)
+        count = len(whole.tokens)
+
+        def places_in_whole(side: Layout) -> np.ndarray:
             places = np.arange(len(side.tokens)) % count  # for padding, any will do
             for row, slots in zip(rows, side.slots, strict=True):
-                places[slots] = whole.slots[row][-len(slots) :] if from_the_end else whole.slots[row][: len(slots)]
+                places[slots] = whole.slots[row][-len(slots) :] if side is layout else whole.slots[row][: len(slots)]
             return places
 
-        places = places_in_whole(layout, from_the_end=True)
-        if not layout.source and np.array_equal(places, np.arange(count)):
-            self.adapter.masks.draw(seed, count, None)
-            return
-        own = to_device(places, self.device)
-        of_source = to_device(places_in_whole(layout.source, from_the_end=False), self.device) if layout.source else own
-        self.adapter.masks.draw(seed, count, [of_source if it else own for it in self.adapter.reads_source])
+        places = None
+        if layout.source or not np.array_equal(places_in_whole(layout), np.arange(count)):
+            places = self.adapter.for_each_layer(layout, places_in_whole)
+        self.adapter.masks.draw(seed, count, places)
 
-    def text(self, tokens: list[int]) -> str:
-        return output_text(self.tokenizer, tokens)
+
+def _sum_of(loss: TokenLoss, logits: Tensor, batch: Batch) -> Tensor:
+    per_token = list(map(loss, by_example(logits, batch), batch))
+    # A single number could be a sum or a mean, which weigh examples differently.
+    if [getattr(values, "shape", None) for values in per_token] != [(len(example.answer),) for example in batch]:
+        raise UserError(
+            "The `loss` of model.gradient should return a tensor with one number for each answer token. "
+            "Reduce over the vocabulary only, as in .mean(-1)."
+        )
+    return torch.cat(per_token).sum()

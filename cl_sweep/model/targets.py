@@ -1,6 +1,5 @@
 """The layers that get the adapter: some in every block of the language model, and none outside it."""
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,8 +10,6 @@ from transformers.pytorch_utils import Conv1D
 from cl_sweep.config.run import LoraSettings
 from cl_sweep.errors import UserError
 
-log = logging.getLogger(__name__)
-
 DEFAULT_TARGETS = ("q_proj", "v_proj")
 # What a block without them has in their place: T5's names, or one layer for all that the block's mixer reads.
 STAND_INS = ("q", "v", "qkv_proj", "c_attn", "query_key_value", "Wqkv", "in_proj_qkv", "in_proj_qkvz", "in_proj")
@@ -22,22 +19,19 @@ Block = tuple[str, int]  # its stack's name, and its number
 
 
 def fit_targets(model: Any, lora: LoraSettings) -> tuple[str, ...]:
-    """PEFT itself is content as long as any one target matches any one layer."""
+    """The targets to give PEFT, which itself is content as long as any one target matches any one layer."""
     numbers = last_blocks(model, lora.layers).get("layers_to_transform")
     own = _language_layers(model)
-    blocks: dict[Block | None, list[str]] = {}
-    for layer, block in own.items():
-        if numbers is None or (block and block[1] in numbers):
+    layers = [layer for layer, block in own.items() if numbers is None or (block and block[1] in numbers)]
+    blocks: dict[Block, list[str]] = {}
+    for layer in layers:
+        if block := own[layer]:
             blocks.setdefault(block, []).append(layer)
-    layers = [layer for names in blocks.values() for layer in names]
-    blocks.pop(None, None)
 
-    if lora.targets == DEFAULT_TARGETS:
-        targets = tuple(sorted({name for names in blocks.values() for name in _usual_targets(names)}))
-        if targets != DEFAULT_TARGETS and not model.config.is_encoder_decoder:
-            log.info("Not every block of this model has q_proj and v_proj. The adapter goes on %s.", ", ".join(targets))
+    targets = lora.targets
+    if targets == DEFAULT_TARGETS:
+        targets = tuple(sorted({name for block in blocks.values() for name in _usual_targets(block)}))
     else:
-        targets = lora.targets
         _check_typed(targets, layers, list(blocks.values()))
     if _matching(targets, (name for name, _ in model.named_modules() if name not in own)):
         return tuple(_matching(targets, layers))  # a vision tower, say, has the same short names
@@ -48,8 +42,7 @@ def last_blocks(model: Any, count: float | None) -> dict[str, Any]:
     """The arguments of LoraConfig that put the adapter on the last `count` blocks, in T5 of both stacks."""
     if count is None:
         return {}
-    names = {block[0] for block in _language_layers(model).values() if block}
-    stacks = {(name.rpartition(".")[2], len(model.get_submodule(name))) for name in names}
+    stacks = {(name.rpartition(".")[2], len(model.get_submodule(name))) for name in stack_names(model)}
     if len(stacks) != 1:
         raise UserError("lora.layers needs a model with one stack of layers, or two of one depth. Set it to null.")
     [(name, depth)] = stacks
@@ -59,35 +52,37 @@ def last_blocks(model: Any, count: float | None) -> dict[str, Any]:
     return {"layers_to_transform": list(range(depth - count, depth)), "layers_pattern": name}
 
 
+def stack_names(model: Any) -> set[str]:
+    """The lists of the language model's blocks, such as model.layers."""
+    return {block[0] for block in _language_layers(model).values() if block}
+
+
 def _usual_targets(block: Sequence[str]) -> list[str]:
-    names = _short(block)
+    names = short_names(block)
     return [it for it in names if it in DEFAULT_TARGETS] or [it for it in names if it in STAND_INS] or names[:1]
 
 
 def _check_typed(targets: Sequence[str], layers: Sequence[str], blocks: Sequence[Sequence[str]]) -> None:
-    for target in targets:
-        if not _matching([target], layers):
-            raise UserError(
-                f"The language model has no layer '{target}' for the adapter. "
-                f"Set lora.targets=[...] from: {', '.join(_short(layers))}."
-            )
+    if unknown := [target for target in targets if not _matching([target], layers)]:
+        choices = ", ".join(short_names(layers))
+        raise UserError(f"The language model has no layer '{unknown[0]}'. Set lora.targets=[...] from: {choices}.")
     missed = [block for block in blocks if not _matching(targets, block)]
     if missed and not any("." in target for target in targets):
-        chosen = _matching(targets, layers)[0].split(".")[-2:]
+        choices, with_place = ", ".join(short_names(missed[0])), ".".join(_matching(targets, layers)[0].split(".")[-2:])
         raise UserError(
-            f"lora.targets misses {len(missed)} of the model's {len(blocks)} blocks, which have "
-            f"{', '.join(_short(missed[0]))}.\n"
-            f"Add one of those. To choose the other blocks, name a target with its place, as in {'.'.join(chosen)}."
+            f"lora.targets misses {len(missed)} of the model's {len(blocks)} blocks, which have {choices}.\n"
+            f"Add one of those. To choose the other blocks, name a target with its place, as in {with_place}."
         )
 
 
 def _language_layers(model: Any) -> dict[str, Block | None]:
-    """The language model is the smallest module that has both the token embeddings and a stack of blocks."""
-    layers, embeddings = _linear_layers(model), model.get_input_embeddings()
+    """The linear layers of the smallest module that has both the token embeddings and a stack of blocks."""
+    modules, head, embeddings = dict(model.named_modules()), model.get_output_embeddings(), model.get_input_embeddings()
+    linear = [name for name, it in modules.items() if isinstance(it, torch.nn.Linear | Conv1D) and it is not head]
     # Llama 3.2 Vision skips these blocks where there is no image.
-    skipped = tuple({layer.partition("cross_attn.")[0] for layer in layers if ".cross_attn." in layer})
-    layers = [layer for layer in layers if not layer.startswith(skipped)]
-    path = next(name for name, module in model.named_modules() if module is embeddings).split(".")
+    skipped = tuple({layer.partition("cross_attn.")[0] for layer in linear if ".cross_attn." in layer})
+    layers = [layer for layer in linear if not layer.startswith(skipped)]
+    path = next(name for name, module in modules.items() if module is embeddings).split(".")
     for end in reversed(range(len(path))):
         prefix = "".join(f"{part}." for part in path[:end])
         found = {layer: IN_A_BLOCK.fullmatch(layer) for layer in layers if layer.startswith(prefix)}
@@ -100,14 +95,9 @@ def _language_layers(model: Any) -> dict[str, Block | None]:
     raise UserError(f"The model ({model.config.model_type}) has no blocks with linear layers for an adapter.")
 
 
-def _linear_layers(model: Any) -> list[str]:
-    head = model.get_output_embeddings()
-    return [name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear | Conv1D) and it is not head]
-
-
 def _matching(targets: Sequence[str], layers: Iterable[str]) -> list[str]:
     return [layer for layer in layers if f".{layer}".endswith(tuple(f".{target}" for target in targets))]
 
 
-def _short(layers: Iterable[str]) -> list[str]:
+def short_names(layers: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))

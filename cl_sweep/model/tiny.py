@@ -5,66 +5,52 @@ Its files are the same bytes on every machine, so its runs have the same identit
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import save
 
 from cl_sweep.files import write_atomically
 
-TINY_PATH = "builtin:tiny"
-EOS = "<|endoftext|>"
 WIDTH, HEADS, KV_HEADS, HEAD_DIM, MLP_WIDTH, LAYERS, VOCABULARY = 64, 4, 2, 16, 128, 2, 257
+CONFIG = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": WIDTH,
+    "intermediate_size": MLP_WIDTH,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": HEAD_DIM,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "eos_token_id": VOCABULARY - 1,
+}
+
+EOS = "<|endoftext|>"
+EOS_FLAGS = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+# Byte-level tokenizers spell the printable bytes as themselves, and the other 68 from U+0100 up.
+ALPHABET = [*range(33, 127), *range(161, 173), *range(174, 256 + 68)]
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+TOKENIZER = {
+    "version": "1.0",
+    "added_tokens": [{"id": VOCABULARY - 1, "content": EOS, **EOS_FLAGS}],
+    "pre_tokenizer": BYTE_LEVEL,
+    "decoder": BYTE_LEVEL,
+    "model": {"type": "BPE", "vocab": {chr(code): at for at, code in enumerate(ALPHABET)}, "merges": []},
+}
+TOKENIZER_CONFIG = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS, "pad_token": EOS}
 
 
 def tiny_folder(cache: Path) -> Path:
     folder = cache / "models" / "tiny"
-    for name, content in _files().items():
-        path = folder / name
+    documents = {"config.json": CONFIG, "tokenizer.json": TOKENIZER, "tokenizer_config.json": TOKENIZER_CONFIG}
+    files = {folder / name: json.dumps(document).encode() for name, document in documents.items()}
+    files[folder / "model.safetensors"] = save(_weights(), metadata={"format": "pt"})
+    for path, content in files.items():
         if not path.is_file() or path.read_bytes() != content:
             write_atomically(path, content)
     return folder
-
-
-def _files() -> dict[str, bytes]:
-    documents = {
-        "config.json": _config(),
-        "tokenizer.json": _tokenizer(),
-        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS, "pad_token": EOS},
-    }
-    files = {name: json.dumps(document).encode() for name, document in documents.items()}
-    return files | {"model.safetensors": save(_weights(), metadata={"format": "pt"})}
-
-
-def _config() -> dict[str, Any]:
-    return {
-        "architectures": ["Qwen3ForCausalLM"],
-        "model_type": "qwen3",
-        "hidden_size": WIDTH,
-        "intermediate_size": MLP_WIDTH,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": KV_HEADS,
-        "head_dim": HEAD_DIM,
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 8192,
-        "tie_word_embeddings": False,
-        "eos_token_id": VOCABULARY - 1,
-    }
-
-
-def _tokenizer() -> dict[str, Any]:
-    # Byte-level tokenizers spell the printable bytes as themselves, and the other 68 from U+0100 up.
-    alphabet = [*range(33, 127), *range(161, 173), *range(174, 256 + 68)]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {
-        "version": "1.0",
-        "added_tokens": [{"id": VOCABULARY - 1, "content": EOS, "special": True, **flags}],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": {chr(code): at for at, code in enumerate(alphabet)}, "merges": []},
-    }
 
 
 def _weights() -> dict[str, np.ndarray]:

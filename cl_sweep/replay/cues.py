@@ -1,6 +1,5 @@
 """The cues: signs of forgetting, read from the probes."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -40,21 +39,3 @@ class PerfCue(Cue):
 
     def value(self, reading: Reading) -> float:
         return max(0.0, reading.baseline_score - reading.score)
-
-
-@dataclass
-class Moments:
-    """Welford's running mean and deviation, under which a constant cue has a standard score of exactly 0."""
-
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
-
-    def add(self, value: float) -> None:
-        self.count += 1
-        step = value - self.mean
-        self.mean += step / self.count
-        self.squares += step * (value - self.mean)
-
-    def standard_score(self, value: float, std_floor: float) -> float:
-        return (value - self.mean) / max(math.sqrt(self.squares / self.count), std_floor)

@@ -1,15 +1,12 @@
 """A clock with a budget: its passes come at even steps of drift, where the doubling ladder spends them early."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
-from pydantic import validate_call
-
-from cl_sweep.config.fields import STRICT
 from cl_sweep.replay.clock import RELATIVE_TOLERANCE
-from cl_sweep.replay.pacing import windows
-from cl_sweep.replay.prober import Prober
+from cl_sweep.replay.probes import Prober
 from cl_sweep.replay.schedule import Decision, Schedule, Stage, Step
+from cl_sweep.replay.timetables import windows
 
 
 @dataclass
@@ -27,12 +24,14 @@ class Ladder:
         return self.rung * (self.spent + 1)
 
 
+@dataclass
 class EvenDrift(Schedule):
+    drift: Literal["l2", "l2_over_lr"] = "l2_over_lr"  # a step's length, or that over its learning rate
+    last: Literal["before_end", "at_end"] = "before_end"  # the last rung, against the task's expected drift
+
     needs_budget = True
 
-    @validate_call(config=STRICT)
-    def __init__(self, drift: Literal["l2", "l2_over_lr"], last: Literal["before_end", "at_end"]) -> None:
-        self.drift, self.last = drift, last
+    def __post_init__(self) -> None:
         self.ladder = Ladder()
 
     def start_task(self, stage: Stage) -> None:
@@ -64,9 +63,3 @@ class EvenDrift(Schedule):
             return False
         threshold = ladder.next_threshold * (1 - RELATIVE_TOLERANCE)
         return 0 < threshold <= ladder.tau or step >= ladder.deadlines[ladder.spent]
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self.ladder)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.ladder = Ladder(**state)

@@ -1,21 +1,50 @@
 """Replay timed by a forecast of old-task loss, which is learned from how earlier forecasts turned out."""
 
-from dataclasses import asdict, dataclass, field
+import math
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, validate_call
+import numpy as np
+from pydantic import BeforeValidator, Field
 
-from cl_sweep.config.fields import STRICT, Count, NonNegative, Positive, as_list
+from cl_sweep.config.fields import Count, NonNegative, Positive, as_list
 from cl_sweep.replay.cues import KlCue, PerfCue
-from cl_sweep.replay.pacing import Window, share_to_spend, windows
-from cl_sweep.replay.predictor import Line, fit_line
-from cl_sweep.replay.prober import Prober
+from cl_sweep.replay.probes import Prober
 from cl_sweep.replay.schedule import Decision, Schedule, Stage, Step
+from cl_sweep.replay.timetables import Window, windows
 
 Input = Literal["l2", "kl", "perf", "loss_change", "loss_rise", "entropy", "since_replay", "steps_left"]
 Target = Literal["recovery", "forgetting"]
 TARGETS: tuple[Target, ...] = get_args(Target)
 MIN_TRUTHS = 3
+MIN_SPREAD = 1e-9  # an input that varies by less is constant but for rounding, and gets no weight
+
+
+@dataclass(frozen=True)
+class Line:
+    intercept: float
+    slopes: list[float]
+
+    def __call__(self, rows: list[list[float]]) -> list[float]:
+        return (self.intercept + np.array(rows, dtype=float) @ np.array(self.slopes)).tolist()
+
+
+def fit_line(rows: list[list[float]], truths: dict[int, float], shrinkage: float) -> Line:
+    """Ridge regression on the rows that have a true value. `shrinkage` counts like so many rows with no effect."""
+    seen, values = np.array(rows, dtype=float), np.array(list(truths.values()))
+    inputs = seen[list(truths)]
+    # The spread of all rows: a few may agree by chance, and would then earn a huge slope.
+    centre, spread = inputs.mean(axis=0), seen.std(axis=0)
+    spread[spread < MIN_SPREAD] = np.inf
+    standard = (inputs - centre) / spread
+    system = standard.T @ standard + shrinkage * np.eye(len(centre))
+    slopes = np.linalg.solve(system, standard.T @ (values - values.mean())) / spread
+    return Line(float(values.mean() - centre @ slopes), slopes.tolist())
+
+
+def share_to_spend(unspent: list[Window], step: int, interval: int) -> float:
+    """Of the decisions still to come, this one included, the share that must be passes to meet every deadline."""
+    return max(due / (math.ceil((window.closes - step) / interval) + 1) for due, window in enumerate(unspent, 1))
 
 
 @dataclass
@@ -43,23 +72,20 @@ class Experience:
     truths: dict[str, dict[int, float]] = field(default_factory=lambda: {target: {} for target in TARGETS})
 
 
+@dataclass
 class Forecast(Schedule):
+    interval: Count  # steps between readings
+    predicts: Target = "forgetting"  # the loss that is about to be lost, or that a pass would win back
+    inputs: Annotated[tuple[Input, ...], Field(min_length=1), BeforeValidator(as_list)] = get_args(Input)
+    shrinkage: Positive = 4
+    earlier: NonNegative = 1  # how far a pass may move from the uniform timetable, in gaps between passes
+    later: NonNegative = 1
+
     cues = (KlCue(), PerfCue())
     needs_budget = True
 
-    @validate_call(config=STRICT)
-    def __init__(
-        self,
-        predicts: Target,
-        inputs: Annotated[tuple[Input, ...], Field(min_length=1), BeforeValidator(as_list)],
-        shrinkage: Positive,
-        earlier: NonNegative,
-        later: NonNegative,
-        interval: Count,
-    ) -> None:
-        self.target, self.shrinkage, self.interval = predicts, shrinkage, interval
-        self.inputs = [name for name in get_args(Input) if name in inputs]
-        self.earlier, self.later = earlier, later
+    def __post_init__(self) -> None:
+        self.inputs = tuple(name for name in get_args(Input) if name in self.inputs)
         self.position, self.experience = Position(), Experience()
 
     def start_task(self, stage: Stage) -> None:
@@ -73,7 +99,7 @@ class Forecast(Schedule):
         at.step = step.number
         unspent = windows(at.steps, at.budget, self.earlier, self.later)[at.spent :]
         # Until there is something to learn from, the passes keep the uniform timetable.
-        is_trained = self._is_trained(self.target)
+        is_trained = self._is_trained(self.predicts)
         passes = sum((window.closes if is_trained else window.uniform) <= at.step for window in unspent)
         is_probe_step = at.step - at.read_at == self.interval
         if not (is_probe_step or passes):
@@ -123,7 +149,7 @@ class Forecast(Schedule):
     def _is_among_the_best(self, unspent: list[Window]) -> bool:
         """The earlier decisions, forecast again with what is known now, stand in for those to come."""
         readings = self.experience.readings
-        *others, now = self._lines()[self.target]([readings[at] for at in (*self.experience.decisions, -1)])
+        *others, now = self._lines()[self.predicts]([readings[at] for at in (*self.experience.decisions, -1)])
         share_above = sum(other >= now for other in others) / len(others)
         return share_above < share_to_spend(unspent, self.position.step, self.interval)
 
@@ -144,7 +170,7 @@ class Forecast(Schedule):
             }
             for target, line in self._lines().items()
         }
-        return {"predicts": self.target, "passes_forecast": self.experience.passes_forecast, "predictors": predictors}
+        return {"predicts": self.predicts, "passes_forecast": self.experience.passes_forecast, "predictors": predictors}
 
     def describe_summary(self) -> list[str]:
         lines = []
@@ -162,9 +188,3 @@ class Forecast(Schedule):
             "The forecast was trained too late to place any pass, so they all fell as method=uniform places them. "
             "Raise method.passes, or use a longer stream."
         ]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"position": asdict(self.position), "experience": asdict(self.experience)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position, self.experience = Position(**state["position"]), Experience(**state["experience"])

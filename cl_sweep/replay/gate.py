@@ -1,15 +1,13 @@
 """The gate: alpha and both lambdas, learned online. Three numbers need no autograd."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from pydantic import Field, validate_call
-
-from cl_sweep.config.fields import STRICT, NonNegative, Positive
+from cl_sweep.config.fields import NonNegative, Positive, Share
 from cl_sweep.errors import UserError
+from cl_sweep.replay.clock import CuedClock, ProbeStep
 from cl_sweep.replay.cues import KlCue, PerfCue
-from cl_sweep.replay.mixers import Mixer, ProbeStep
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
@@ -46,39 +44,34 @@ class Adam:
             self.values[at] -= lr * mean / (spread + EPSILON)
 
 
-class Gate(Mixer):
+@dataclass
+class Gate(CuedClock):
+    weight: NonNegative  # where both lambdas start
+    target: Literal["weights", "hidden"] = "weights"  # whose drift the lambdas scale their cues to
+    lr: Positive = 0.05
+    alpha: Share | None = None  # a number holds alpha there, and only the lambdas learn
+    compares: Literal["z", "s"] = "z"  # s compares the scores before they are clipped, and skips ties
+
     cues = (KlCue(), PerfCue())
 
-    @validate_call(config=STRICT)
-    def __init__(
-        self,
-        weight: NonNegative,
-        target: Literal["weights", "hidden"],
-        lr: Positive,
-        alpha: Annotated[NonNegative, Field(le=1)] | None = None,
-        compares: Literal["z", "s"] = "s",  # for a stored config without the key; the method's file has z
-    ) -> None:
-        if weight == 0:
-            raise UserError(
-                "method=gate needs a lambda above 0, as its lambdas are softplus. For 0, use method=baseline."
-            )
-        self.target = target
-        self.lr = lr
-        self.compares = compares
-        self.fixed_alpha = alpha
-        self.variants = () if alpha is None else (f"α={alpha:g}",)
-        self.adam = Adam([0.0, inverse_softplus(weight), inverse_softplus(weight)])
+    def __post_init__(self) -> None:
+        if self.weight == 0:
+            raise UserError("The gate needs a lambda above 0, as its lambdas are softplus. For 0, use the baseline.")
+        super().__post_init__()
+        if self.alpha is not None:
+            self.variants = (*self.variants, f"α={self.alpha:g}")
+        self.adam = Adam([0.0, inverse_softplus(self.weight), inverse_softplus(self.weight)])
 
     def learned(self) -> dict[str, float]:
         raw_alpha, kl, perf = self.adam.values
-        alpha = sigmoid(raw_alpha) if self.fixed_alpha is None else self.fixed_alpha
+        alpha = sigmoid(raw_alpha) if self.alpha is None else self.alpha
         return {"alpha": alpha, "lambda_kl": softplus(kl), "lambda_perf": softplus(perf)}
 
     def weights(self) -> dict[str, float]:
         now = self.learned()
         return {"kl": now["alpha"] * now["lambda_kl"], "perf": (1 - now["alpha"]) * now["lambda_perf"]}
 
-    def learn(self, step: ProbeStep) -> None:
+    def learn(self, step: ProbeStep) -> dict[str, float]:
         """One Adam step on BCE(alpha, z_kl > z_perf) + sum of ((lambda z - r) / u)^2."""
         raw_alpha, *raw_lambdas = self.adam.values
         cues = step.pushes if self.compares == "z" else step.scores
@@ -90,9 +83,7 @@ class Gate(Mixer):
             push = step.pushes[cue.name]
             gradients.append(2 * (softplus(raw) * push - drift) * push * sigmoid(raw))
         self.adam.step(gradients, self.lr)
+        return self.learned()
 
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self.adam)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.adam = Adam(**state)
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | self.learned()

@@ -1,13 +1,20 @@
-"""Choosing the probes: a few examples of earlier tasks, on which cues measure forgetting."""
+"""The probes: a few examples of earlier tasks, on which cues measure forgetting."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from cl_sweep.data.encoding import Example
 from cl_sweep.methods.interface.memory import take_in_turn
 from cl_sweep.methods.interface.task import Task
+from cl_sweep.replay.cues import Cue, Reading
 from cl_sweep.seeds import shuffled
+from cl_sweep.store.costs import Cost
+
+if TYPE_CHECKING:
+    from cl_sweep.model.learner import Learner, Probed
 
 
 def unreplayed_rows(old_tasks: Sequence[Task], memory: Iterable[Example], count: int) -> list[Example]:
@@ -30,3 +37,59 @@ def draw_probes(pool: Iterable[Example], count: int, seed: int, next_task: str) 
     for example in pool:
         by_task[example.task].append(example)
     return take_in_turn(by_task, count, seed, "probes", next_task)
+
+
+class Prober:
+    """One measurement of the probes serves all cues."""
+
+    def __init__(self, learner: "Learner", cues: Sequence[Cue], kl_count: int) -> None:
+        self.learner = learner
+        self.generates = any(cue.needs_outputs for cue in cues)
+        self.kl_count = kl_count
+        self.cost = Cost()
+        self.probes: Sequence[Example] = ()
+        self.snapshot: list[Any] = []
+        self.last_hidden: list[Any] = []
+        self.baseline_score = self.baseline_loss = 0.0
+
+    def use(self, probes: Sequence[Example]) -> None:
+        self.probes = probes if self.generates else probes[: self.kl_count]
+
+    def take_snapshot(self) -> None:
+        if self.probes:
+            started = self.learner.clock()
+            probed = self.learner.probe(self.probes, self.generates)
+            self.snapshot, self.last_hidden = probed.features[: self.kl_count], probed.hidden[: self.kl_count]
+            self.baseline_score = self._score(probed)
+            self.baseline_loss = fmean(self.learner.measure(self.probes, probed.features, ()).loss)
+            self.cost.add(self.probes, self.learner.clock() - started)
+
+    def measure(self) -> Reading:
+        started = self.learner.clock()
+        probed = self.learner.probe(self.probes, self.generates)
+        hidden = probed.hidden[: self.kl_count]
+        measures = self.learner.measure(self.probes, probed.features, self.snapshot)
+        reading = Reading(
+            kl=fmean(measures.kl),
+            loss=fmean(measures.loss),
+            baseline_loss=self.baseline_loss,
+            entropy=fmean(measures.entropy),
+            hidden_change=self.learner.distance(self.last_hidden, hidden),
+            score=self._score(probed),
+            baseline_score=self.baseline_score,
+        )
+        self.last_hidden = hidden
+        self.cost.add(self.probes, self.learner.clock() - started)
+        return reading
+
+    def _score(self, probed: "Probed") -> float:
+        if not self.generates:
+            return 0.0
+        return fmean(probe.score(output) for probe, output in zip(self.probes, probed.outputs, strict=True)) / 100
+
+    def state_dict(self) -> dict[str, Any]:
+        names = "snapshot", "last_hidden", "baseline_score", "baseline_loss"
+        return {name: getattr(self, name) for name in names} | {"cost": vars(self.cost)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, cost=Cost(**state["cost"]))

@@ -7,8 +7,7 @@ from typing import Any
 from cl_sweep.data.encoding import Example
 from cl_sweep.methods.interface.task import Step, Task
 from cl_sweep.replay.cues import Cue
-from cl_sweep.replay.prober import Prober
-from cl_sweep.replay.stateful import Stateful
+from cl_sweep.replay.probes import Prober
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class Stage(Task):
 
     memory: Sequence[Example] = field(repr=False)
     probes: Sequence[Example] = field(repr=False)
-    budget: int | None  # replay passes to spend, from method.passes or method.match
+    budget: int | None  # replay passes to spend, from `passes` or `match`
     scored_tasks: Sequence[int]  # the columns of the tasks that are evaluated after it
 
 
@@ -27,8 +26,8 @@ class Decision:
     trace: dict[str, float] = field(default_factory=dict)
 
 
-class Schedule(Stateful):
-    """How many replay passes are due after a step. This one never replays."""
+class Schedule:
+    """Like a method, it is a dataclass of its settings, and its attributes are saved. This one never replays."""
 
     label: str | None = None
     variants: Sequence[str] = ()  # ablations, which the label shows
@@ -62,3 +61,10 @@ class Schedule(Stateful):
     def warn_of_summary(self) -> list[str]:
         """Warnings about the whole run."""
         return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """For attributes that cannot be saved as they are: numbers, text, tensors, lists and dicts in their place."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

@@ -39,7 +39,7 @@ PUBLIC_WORD = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class ExportedRun(RunFolder):
     """A line of an export. Its `path`, where a folder of its name would be, does not exist."""
 

@@ -33,7 +33,6 @@ COSTS = {
     "later_seconds": "Later tasks s",
     "other_tokens": "Other tokens",
     "other_seconds": "Other s",
-    "penalty_seconds": "Penalty set-up s",
     "cache_seconds": "Cache s",
 }
 

@@ -16,7 +16,7 @@ from cl_sweep.report.rescoring import Rescoring
 from cl_sweep.report.runs import Run, listed
 from cl_sweep.store.differences import flatten
 from cl_sweep.store.folder import RunFolder
-from cl_sweep.store.identity import LATER_KEYS
+from cl_sweep.store.migrate import LATER_KEYS, todays_costs
 from cl_sweep.sweep.status import statuses
 
 # These and all of `lora` may be tuned for each method. Any other key, such as train.limit, keeps runs apart.
@@ -148,22 +148,14 @@ def _chance_level(facts: dict[str, Any]) -> float:
 
 def _recorded(result: Result) -> dict[str, float]:
     """Costs, resources, and the share of invalid labels at the end."""
-    cost, values = result["cost"], {"passes": result["replay_passes"], **result.get("resources", {})}
+    cost, values = todays_costs(result), {"passes": result["replay_passes"], **result.get("resources", {})}
     for unit in ("tokens", "seconds"):
         values |= {f"{kind}_{unit}": cost[kind][unit] for kind in cost}
-        values[f"other_{unit}"] = sum(cost[kind][unit] for kind in cost if kind in ("penalty", "method"))
+        values[f"other_{unit}"] = cost["method"][unit]
     values["extra_tokens"] = values["other_tokens"] + values["replay_tokens"] + values["probe_tokens"]
     values |= {key: result[key] for key in ("first_task_seconds", "cache_seconds") if result.get(key) is not None}
     if "first_task_seconds" in values:
         values["later_seconds"] = values["train_seconds"] - values["first_task_seconds"]
     if invalid := [share for share in result["invalid_labels"][-1] if share is not None]:
         values["invalid"] = math.fsum(invalid) / len(invalid)
-    return {key: float(value) for key, value in values.items() if not _was_miscounted(key, result)}
-
-
-def _was_miscounted(cost: str, result: Result) -> bool:
-    """Format 1 did not count a penalty's passes. Before format 4, any seconds could hold the filling of the cache."""
-    identity, began_in = result["identity"], result["provenance"].get("first_format_version", result["format_version"])
-    if cost in ("other_tokens", "extra_tokens"):
-        return began_in == 1 and "penalty" in identity["method"]
-    return cost.endswith("_seconds") and result.get("cache_seconds") is None and bool(identity["lora"].get("layers"))
+    return {key: float(value) for key, value in values.items() if not math.isnan(value)}

@@ -2,12 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
-
-
-class HasLength(Protocol):
-    @property
-    def length(self) -> int: ...
+from typing import Any
 
 
 @dataclass
@@ -18,9 +13,9 @@ class Cost:
     tokens: int = 0
     seconds: float = 0.0
 
-    def add(self, batch: Iterable[HasLength], seconds: float, steps: int = 1) -> None:
+    def add(self, examples: Iterable[Any], seconds: float, steps: int = 1) -> None:
         self.steps += steps
-        self.tokens += sum(example.length for example in batch)
+        self.tokens += sum(example.length for example in examples)
         self.seconds += seconds
 
     def __add__(self, other: "Cost") -> "Cost":

@@ -1,15 +1,23 @@
-"""How runs differ: in which settings, and where two finished ones that should be equal first part."""
+"""In which settings runs differ."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 from cl_sweep.store.folder import RunFolder
+from cl_sweep.store.planned import PlannedRun
+
+Settings = Mapping[str, Any]
+
+COMMON_SECTIONS = ("model", "lora", "data", "train", "eval")
+# These reach only the methods that use them.
+METHODS_SECTIONS = ("lambda", "memory", "replay", "clock", "probe", "ema", "method", "schedule")
+NO_SETTINGS = (".name", ".label", "._target_", "data.mirror", "data.cache_dir")
+LONGEST_VALUE = 40
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(settings: Settings, prefix: str = "") -> dict[str, Any]:
     """Nested settings by their dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
@@ -17,7 +25,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def differing_keys(settings: Sequence[Mapping[str, Any]], absent_is_null: bool = False) -> list[str]:
+def differing_keys(settings: Sequence[Settings], absent_is_null: bool = False) -> list[str]:
     """The keys that have more than one value, in the order in which they first appear.
 
     By default, a key is compared only among the settings that have it, since a method has no value for another's keys.
@@ -30,49 +38,57 @@ def differing_keys(settings: Sequence[Mapping[str, Any]], absent_is_null: bool =
     return list(filter(differs, dict.fromkeys(key for own in settings for key in own)))
 
 
-def first_difference(expected: RunFolder, found: RunFolder) -> str | None:
-    no_event: dict[str, Any] = {}
-    for ours, theirs in zip_longest(expected.read_trace(), found.read_trace(), fillvalue=no_event):
-        if repr(ours) != repr(theirs):  # as text, so that NaN equals NaN
-            return _describe(ours, theirs)
-    for name in ("predictions", "adapter"):
-        ours, theirs = _files(expected.path, name), _files(found.path, name)
-        for path in sorted(ours.keys() | theirs.keys()):
-            if ours.get(path) != theirs.get(path):
-                return f"every step is the same, but {path} differs"
-    ours, theirs = _totals(expected), _totals(found)
-    for name, value in ours.items():
-        if theirs[name] != value:
-            return f"every step is the same, but {name} is {theirs[name]} and was {value}"
-    return None
+def typed_settings(config: Settings, sections: Sequence[str] = (*COMMON_SECTIONS, *METHODS_SECTIONS)) -> dict[str, Any]:
+    """The keys of a run's config that can change its result, as they are typed."""
+    values = {key: value for key, value in flatten(config).items() if value is not None or "." in key}
+    return {key: values[key] for key in values if key.partition(".")[0] in sections and not key.endswith(NO_SETTINGS)}
 
 
-def _describe(expected: dict[str, Any], found: dict[str, Any]) -> str:
-    if _name(expected) != _name(found):
-        return f"{_name(found)} comes in place of {_name(expected)}"
-    key = next(key for key in expected | found if repr(expected.get(key)) != repr(found.get(key)))
-    return f"{_name(expected)} is the first to differ: its {key} is {found.get(key)} and was {expected.get(key)}"
+def swept_keys(settings: Sequence[Settings]) -> list[str]:
+    """The keys that differ, less those of a method that only repeat another, as method.weight does lambda."""
+
+    def depth(key: str) -> int:
+        return key.count(".") if key.startswith(("method.", "schedule.")) else 0
+
+    def repeats(key: str, other: str) -> bool:
+        return depth(other) < depth(key) and all(own[key] == own.get(other) for own in settings if key in own)
+
+    keys = differing_keys(settings)
+    return [key for key in keys if not any(repeats(key, other) for other in keys)]
 
 
-def _name(event: dict[str, Any]) -> str:
-    match event.get("event"):
-        case "step":
-            return f"step {event['step']} of {event['task']}"
-        case "replay":
-            return f"the replay after step {event['step']} of {event['task']}"
-        case "score":
-            return f"the evaluation of {event['scored']} after {event['task'] or 'no training'}"
-        case "warning":
-            return f"a warning in {event['task']}"
-    return "the run's end"
+def swept_values(folders: Sequence[RunFolder], planned: Sequence[PlannedRun] = ()) -> dict[RunFolder, str]:
+    """What their names do not show. Runs are compared within a study, recipe and model, which change many keys."""
+    known = {run.folder: run.resolved for run in planned}
+    alike: dict[tuple[Any, ...], dict[RunFolder, Settings]] = defaultdict(dict)
+    for folder in folders:
+        config = known.get(folder) or folder.read_config()
+        names = [
+            flatten(config).get(key) for key in ("recipe", "model.path", "method.name", "schedule.name", "stream.name")
+        ]
+        alike[folder.path.parent, *names[:2]][folder] = typed_settings(config, COMMON_SECTIONS)
+        alike[folder.path.parent, *names][folder] = typed_settings(config, (*METHODS_SECTIONS, "stream"))
+    shown: dict[RunFolder, list[str]] = {folder: [] for folder in folders}
+    for group in alike.values():
+        keys = swept_keys(list(group.values()))
+        for folder, own in group.items():
+            shown[folder] += [f"{key}={_short(as_typed(own[key]))}" for key in keys if key in own]
+    return {folder: " ".join(words) for folder, words in shown.items()}
 
 
-def _files(folder: Path, name: str) -> dict[str, bytes]:
-    paths = [path for path in (folder / name).rglob("*") if path.is_file()]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+def titles(runs: Sequence[PlannedRun]) -> dict[RunFolder, str]:
+    swept = swept_values([run.folder for run in runs], runs)
+    return {run.folder: f"{run.name}  {swept[run.folder]}".rstrip() for run in runs}
 
 
-def _totals(folder: RunFolder) -> dict[str, Any]:
-    result = folder.read_result()
-    costs = {f"cost.{kind}.{unit}": cost[unit] for kind, cost in result["cost"].items() for unit in ("steps", "tokens")}
-    return costs | {"the schedule's summary": result["schedule"], "the list of warnings": result["warnings"]}
+def as_typed(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _short(text: str) -> str:
+    text, half = " ".join(text.split()), LONGEST_VALUE // 2
+    return text if len(text) <= LONGEST_VALUE else f"{text[: half - 2]}..{text[-half:]}"

@@ -1,4 +1,4 @@
-"""The files of a run folder. docs/run-folder.md describes them."""
+"""The files of a run folder. docs/protocol.md describes them."""
 
 import json
 import os
@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from cl_sweep.errors import UserError, first_line, is_disk_full
 from cl_sweep.files import read_note, write_json
 from cl_sweep.provenance import now
 from cl_sweep.store.identity import HASH_LENGTH
 from cl_sweep.store.locks import exclusive, is_held
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 RUN_NAME = re.compile(rf".+-[0-9a-f]{{{HASH_LENGTH}}}")
 NAME_BYTES = 200  # with the hash, within the 255 that file systems allow
 # Long enough to outlast a `status` that is peeking at the lock.
@@ -60,53 +62,24 @@ def find_runs(root: Path) -> list["RunFolder"]:
     return found
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class RunFolder:
     path: Path
 
-    @property
-    def result_path(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def config_path(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def trace_path(self) -> Path:
-        return self.path / "trace.jsonl"
-
-    @property
-    def log_path(self) -> Path:
-        return self.path / "run.log"
-
-    @property
-    def adapter_path(self) -> Path:
-        return self.path / "adapter"
-
-    @property
-    def state_path(self) -> Path:
-        return self.path / "state.json"
-
-    @property
-    def disk_full_path(self) -> Path:
-        return self.path / ".disk-full"
-
-    @property
-    def job_path(self) -> Path:
-        return self.path / "job.json"
-
-    @property
-    def wandb_id_path(self) -> Path:
-        return self.path / "wandb" / "id.json"
-
-    @property
-    def tags_path(self) -> Path:
-        return self.path / "tags.json"
-
-    @property
-    def lock_path(self) -> Path:
-        return self.path / ".lock"
+    def __post_init__(self) -> None:
+        self.result_path = self.path / "result.json"
+        self.config_path = self.path / "config.yaml"
+        self.trace_path = self.path / "trace.jsonl"
+        self.log_path = self.path / "run.log"
+        self.adapter_path = self.path / "adapter"
+        self.kept_adapters_path = self.path / "adapters"
+        self.state_path = self.path / "state.json"
+        self.disk_full_path = self.path / ".disk-full"
+        self.diverged_path = self.path / ".diverged"
+        self.job_path = self.path / "job.json"
+        self.wandb_id_path = self.path / "wandb" / "id.json"
+        self.tags_path = self.path / "tags.json"
+        self.lock_path = self.path / ".lock"
 
     @property
     def is_finished(self) -> bool:
@@ -122,14 +95,8 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Removes what only an unfinished run needs."""
-        for path in (
-            *self.checkpoint_paths(),
-            *self.path.rglob(".*.partial"),
-            *self.path.glob(".idle-*"),
-            self.state_path,
-            self.disk_full_path,
-            self.tags_path,
-        ):
+        notes = self.state_path, self.disk_full_path, self.diverged_path, self.tags_path
+        for path in (*self.checkpoint_paths(), *self.path.rglob(".*.partial"), *self.path.glob(".idle-*"), *notes):
             path.unlink(missing_ok=True)
 
     def predictions_path(self, stage: int, task: int, task_name: str) -> Path:
@@ -149,13 +116,20 @@ class RunFolder:
         check_format(result.get("format_version") if isinstance(result, dict) else None, self.result_path)
         return result
 
+    def read_config(self) -> dict[str, Any]:
+        """Empty where there is none, as in an exported run."""
+        try:
+            return dict(yaml.load(self.config_path.read_bytes(), yaml.CSafeLoader))
+        except (OSError, yaml.YAMLError, TypeError, ValueError):
+            return {}
+
     def read_trace(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.trace_path.read_bytes().splitlines()]
 
-    def write_state(self, state: str, detail: str) -> None:
+    def write_state(self, state: str, detail: str, seconds_left: float | None = None) -> None:
         """The causes of its failures stay, until it finishes."""
         failures = [*read_note(self.state_path).get("failures", ()), *([detail] if state == "failed" else ())]
-        note = {"format_version": FORMAT_VERSION, "state": state, "detail": detail}
+        note = {"format_version": FORMAT_VERSION, "state": state, "detail": detail, "seconds_left": seconds_left}
         write_json(self.state_path, note | ({"failures": failures[-2:]} if failures else {}))
         self.disk_full_path.unlink(missing_ok=True)
 

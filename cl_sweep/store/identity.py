@@ -6,38 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from cl_sweep.config.run import RunSettings
+from cl_sweep.store.migrate import LATER_KEYS, stored_method
 
 # Raise this when a fix changes the results of all methods: finished runs then stop standing in for new ones.
 PROTOCOL_VERSION = 1
-
-# Keys added after the first release, as (section, key), with the value that keeps the old behaviour. At that value
-# they are left out of the identity, so that no finished run is orphaned. A class's section is its `_target_`.
-LATER_KEYS: dict[tuple[str, str], Any] = {
-    ("memory", "rule"): None,
-    ("model", "quantization"): None,
-    ("model", "own_turn_end"): False,
-    ("model", "whole_text"): False,
-    ("model", "fitted_targets"): False,
-    ("lora", "layers"): None,
-    ("data", "template"): None,
-    ("data", "cut"): None,
-    ("train", "lr_schedule"): "linear",
-    ("train", "beta2"): 0.999,
-    ("eval", "references"): "best",
-    ("eval", "normalize"): None,
-    ("cl_sweep.replay.Gate", "compares"): "s",
-    ("cl_sweep.methods.agem.AGem", "projects"): "gradient",
-    ("cl_sweep.methods.recurrent_kif.RecurrentKif", "memory_weight"): 1,
-    ("cl_sweep.methods.aim_merging.AimMerging", "memory_weight"): 1,
-    ("replay", "restart_warmup"): None,
-}
-BY_CLASS = {
-    ("ewc", "cl_sweep.methods.ewc.Ewc"): ("penalty", "cl_sweep.replay.EwcPenalty"),
-    ("mix", "cl_sweep.methods.mix.Mix"): ("batches", "cl_sweep.replay.MixedBatches"),
-}
-
 HASH_LENGTH = 12
-NAMES = ("label", "added_schedule", "default_grid", "relative_step_time")  # for people only
 
 
 def run_identity(
@@ -50,8 +23,7 @@ def run_identity(
     model_marks: dict[str, bool],
 ) -> dict[str, Any]:
     """`code` holds the checksums of the method's plug-ins and the versions of its classes, where it has any."""
-    method = {key: value for key, value in asdict(settings.method).items() if value is not None and key not in NAMES}
-    method = _in_one_spelling(method)
+    method = stored_method(_method(settings))
     if reference:
         # All else in the reference's identity is the same as here.
         method.pop("passes", None)
@@ -82,12 +54,18 @@ def run_identity(
     return _canonical(identity, section="")
 
 
-def _in_one_spelling(method: dict[str, Any]) -> dict[str, Any]:
-    """A file that names a built-in method by its class is that method."""
-    key, target = BY_CLASS.get((method["name"], method.get("algorithm", {}).get("_target_")), (None, None))
-    if key:
-        method[key] = method.pop("algorithm") | {"_target_": target}
-    return method
+def _method(settings: RunSettings) -> dict[str, Any]:
+    """The method with its schedule. A key that neither reads has the value of recipe=paper, and so makes no new run."""
+    method, schedule = asdict(settings.method), asdict(settings.schedule)
+    values = {key: method[key] for key in ("name", "algorithm", "joint", "memory", "ema")}
+    if schedule["replay"]:
+        values |= {key: schedule[key] for key in ("replay", "probe", "passes", "match")}
+        values["schedule"] = schedule["algorithm"]
+    if values.get("probe") and "probe" not in (schedule["algorithm"] or ()):  # only a clock standardises
+        values["probe"] |= {"std_floor": 1e-3, "clip": 3}
+    if schedule["name"] and (method["algorithm"] or {}).get("_target_") == "cl_sweep.methods.forever.Forever":
+        method["algorithm"]["clock"]["speed"] = 1
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def digest(value: Any) -> str:

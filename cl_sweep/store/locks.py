@@ -25,7 +25,7 @@ def exclusive(path: Path, patience_seconds: float, refusal: str) -> Iterator[Non
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         deadline = time.monotonic() + patience_seconds
-        while _has_flock(file) or not _try_lock(file, fcntl.LOCK_EX):
+        while not _try_lock(file, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 raise UserError(refusal)
             time.sleep(0.02)
@@ -41,7 +41,7 @@ def is_held(path: Path) -> bool:
         return True
     try:
         with path.open() as file:
-            return _has_flock(file) or not _try_lock(file, fcntl.LOCK_SH)
+            return not _try_lock(file, fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
 
@@ -56,13 +56,3 @@ def _try_lock(file: IO[str], mode: int) -> bool:
             f"Cannot lock {file.name}: {error.strerror}. Choose an output_dir on a file system with POSIX locks."
         ) from error
     return True
-
-
-def _has_flock(file: IO[str]) -> bool:
-    """A job that the first release froze may still be running, and holds this kind of lock."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        fcntl.flock(file, fcntl.LOCK_UN)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

@@ -45,10 +45,6 @@ class PlannedRun:
         return [*self.identity["method"].get("plugins", ()), *self.identity.get("metrics", ())]
 
     @property
-    def kept_adapters_path(self) -> Path:
-        return self.folder.path / "adapters"
-
-    @property
     def name(self) -> str:
         return self.folder.path.name
 
@@ -59,9 +55,8 @@ class PlannedRun:
         return self.settings.study_dir / ".first_tasks" / digest([self.identity | first, code_version()])
 
     def write_config(self) -> None:
-        write_atomically(
-            self.folder.config_path, yaml.safe_dump(self.resolved, sort_keys=False, allow_unicode=True).encode()
-        )
+        text = yaml.dump(self.resolved, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
+        write_atomically(self.folder.config_path, text.encode())
         self.keep_plugins()
 
     def keep_plugins(self) -> None:

@@ -117,19 +117,23 @@ def _measure(runs: Sequence[PlannedRun], timed: bool) -> tuple[list[Sizes], dict
 
 def _estimate(run: PlannedRun, sizes: Sizes, pace: Timing | None) -> Estimate:
     settings, method, estimate = run.settings, run.settings.method, Estimate(pace)
-    stages, budget = 1 if method.joint else len(settings.tasks), (run.reference or run).settings.method.passes
-    passes = USUAL_PASSES if budget is None else budget
+    stages, budget = 1 if method.joint else len(settings.tasks), (run.reference or run).settings.schedule.passes
+    passes, replay, probe = (
+        USUAL_PASSES if budget is None else budget,
+        settings.schedule.replay,
+        settings.schedule.probe,
+    )
     kept, kept_tokens = 0, 0.0  # in the memory
     for at, name in enumerate((*settings.tasks, *settings.held_out)):
         (rows, scored_rows, length), train = sizes[name], settings.train_for(name)
         steps, later = count_steps(rows, train.batch_size, train.epochs), max(1, stages - at)
         evaluations = {"all": stages + 1, "full": later, "ends": min(2, later)}[settings.eval.matrix if rows else "all"]
         trained, replayed, read = rows * train.epochs * length, 0.0, evaluations * scored_rows * length
-        if rows and kept and method.replay:
-            estimate.replay_steps += passes * count_steps(kept, train.batch_size, method.replay.epochs)
-            replayed = passes * method.replay.epochs * kept_tokens
-        if rows and kept and method.probe:
-            read += (1 + steps // method.probe.interval) * method.probe.count * kept_tokens / kept
+        if rows and kept and replay:
+            estimate.replay_steps += passes * count_steps(kept, train.batch_size, replay.epochs)
+            replayed = passes * replay.epochs * kept_tokens
+        if rows and kept and probe:
+            read += (1 + steps // probe.interval) * probe.count * kept_tokens / kept
         share = math.ceil(method.memory.fraction * rows) if method.memory else 0
         kept, kept_tokens = kept + share, kept_tokens + share * length
         estimate.steps += steps

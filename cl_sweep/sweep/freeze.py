@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cl_sweep.files import write_atomically
+from cl_sweep.plugins.identity import code_of
+from cl_sweep.plugins.sources import own_files
 from cl_sweep.provenance import PACKAGE, source_files
 from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.code_identity import code_of
-from cl_sweep.train.plugins import own_files
 
 
 class FrozenCode:

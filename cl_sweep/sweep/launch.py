@@ -8,19 +8,19 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from cl_sweep.compose.grid import Grid
 from cl_sweep.config.run import RunSettings
 from cl_sweep.console import counted
 from cl_sweep.data.audit import stream_warnings
 from cl_sweep.errors import UserError
+from cl_sweep.store.differences import titles
 from cl_sweep.store.locks import exclusive
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep import cluster, slurm
 from cl_sweep.sweep.estimate import estimates, log_summary
-from cl_sweep.sweep.grid import Grid
 from cl_sweep.sweep.plan import fetch_data, plan_runs
 from cl_sweep.sweep.sbatch import Sbatch
 from cl_sweep.sweep.status import follow, status_lines, statuses, tally
-from cl_sweep.sweep.swept import titles
 from cl_sweep.sweep.workers import Work, run_here
 from cl_sweep.train.signals import stop_on_signals
 
@@ -139,13 +139,13 @@ def list_runs(runs: Sequence[PlannedRun], sbatch: Sbatch | None) -> int:
 
 def update_finished(runs: Sequence[PlannedRun], asked_for: Sequence[RunSettings]) -> None:
     """With new tags, labels and warnings about the user's folder. A control's reference keeps its label."""
-    methods, renamed, warnings = {repr(settings.method) for settings in asked_for}, [], []
+    methods, renamed, warnings = {repr([it.method, it.schedule]) for it in asked_for}, [], []
     for run in runs:
         with suppress(OSError):  # a finished study may be read-only
             run.keep_plugins()
         with suppress(UserError):  # a damaged result, which its status reports
             run.folder.add_tags(run.tags)
-            if repr(run.settings.method) in methods and (old := run.folder.relabel(run.label)):
+            if repr([run.settings.method, run.settings.schedule]) in methods and (old := run.folder.relabel(run.label)):
                 renamed.append((old, run.label))
             if run.folder.is_finished and (found := stream_warnings(run.settings)):
                 warnings += run.folder.add_warnings(found)

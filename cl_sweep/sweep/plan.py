@@ -6,20 +6,18 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from cl_sweep.config.method import MethodSettings
+from cl_sweep.compose.grid import Point
 from cl_sweep.config.run import RunSettings
 from cl_sweep.console import counted
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.model.files import fetch_model, find_model, model_name
+from cl_sweep.plugins.identity import code_of
+from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.store.folder import RUN_NAME, RunFolder, readable_name
 from cl_sweep.store.identity import HASH_LENGTH, digest, run_identity
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.sweep.grid import Point
-from cl_sweep.train.code_identity import code_of
-from cl_sweep.train.hooks import unknown_hooks
-from cl_sweep.train.marks import model_marks, with_marks
-from cl_sweep.train.parts import build_parts
+from cl_sweep.sweep.marks import model_marks, with_marks
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +47,10 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
     """A run for each point. Points that are the same run get the same object."""
     # All that can be checked without a model comes first, since fetching one may take minutes.
     sources = Sources()
-    doubts: dict[str, None] = {}
     for point in points:
-        doubts |= dict.fromkeys(_check_method(point.settings.method))
+        for message in Strategy(point.settings.method, point.settings.schedule).unknown_hooks():
+            raise UserError(message)
         sources.checksums(point.settings)
-    for doubt in doubts:
-        log.warning("%s", doubt)
     locate_model, existing = cache(fetch_model if download else find_model), cache(_existing_folders)
     runs: dict[tuple[Path, str], PlannedRun] = {}
 
@@ -71,7 +67,7 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
             code.metrics,
             model_marks(settings, model) if model else {},
         )
-        run_hash, label = digest(identity), build_parts(settings.method).label
+        run_hash, label = digest(identity), Strategy(settings.method, settings.schedule).label
         name = f"{_readable_name(settings, label)}-{run_hash if model else '?' * HASH_LENGTH}"
         run = PlannedRun(
             settings=settings,
@@ -82,7 +78,7 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
             model_revision=model.revision if model else None,
             folder=RunFolder(existing(settings.study_dir).get(run_hash, settings.study_dir / name)),
             reference=reference,
-            command=point.composed.command,
+            command=point.command,
             plugin_copies={place: content for plugin in code.plugins for place, content in plugin.copies.items()},
             plugin_code={plugin.checksum: plugin.code for plugin in code.plugins},
         )
@@ -92,17 +88,13 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
 
     planned = list(map(plan, points))
     for run in runs.values():
-        if run.settings.checkpoint.keep_adapters and run.folder.is_finished and not run.kept_adapters_path.is_dir():
+        if (
+            run.settings.checkpoint.keep_adapters
+            and run.folder.is_finished
+            and not run.folder.kept_adapters_path.is_dir()
+        ):
             log.warning("%s has finished without checkpoint.keep_adapters. Run it again in another study.", run.name)
     return planned
-
-
-def _check_method(settings: MethodSettings) -> list[str]:
-    """Returns warnings. An unknown hook is an error in a Method, but released plug-ins have to go on working."""
-    parts = build_parts(settings)
-    for message in unknown_hooks(parts.method, parts.files.values()):
-        raise UserError(message)
-    return parts.unknown_hooks()
 
 
 def fetch_data(runs: Sequence[PlannedRun]) -> None:
@@ -116,9 +108,9 @@ def with_distinct_data(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
 
 
 def _readable_name(settings: RunSettings, label: str) -> str:
-    method = settings.method
+    method, match = settings.method, settings.schedule.match
     details = label.removeprefix(method.label or method.name).replace("λ=", "lambda").replace("α=", "alpha")
-    details = f"-{details}" + (f"-as-{method.match}" if method.match else "")
+    details = f"-{details}" + (f"-as-{match}" if match else "")
     parts = (settings.stream.name, f"order{settings.order}", method.name + details, model_name(settings.model))
     return readable_name([*parts, settings.recipe, f"seed{settings.seed}"])
 

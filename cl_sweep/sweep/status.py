@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cl_sweep.console import aligned, counted, without_time_left
+from cl_sweep.console import aligned, counted, duration
 from cl_sweep.errors import DISK_FULL, UserError
 from cl_sweep.files import read_note
+from cl_sweep.store.differences import swept_values
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep import cluster
-from cl_sweep.sweep.swept import configs_of, stored_config, swept_values
 
 log = logging.getLogger(__name__)
 
@@ -67,20 +67,21 @@ def _status(folder: RunFolder, submitted: dict[str, Any], jobs: dict[str, cluste
         return _finished(folder)
     note, job_id = read_note(folder.state_path), submitted.get("id", "")
     state, detail = note.get("state"), " ".join(str(note.get("detail", "")).split())
+    progress = detail + (f", about {duration(note['seconds_left'])} left" if note.get("seconds_left") else "")
     job = (jobs or {}).get(job_id)
     # A job with several runs goes on after one has failed, and does not try that one again.
     if job and job.active and not (submitted.get("runs_per_gpu", 1) > 1 and folder.has_failed):
         if is_live or job.state == "RUNNING":  # some file systems show a lock on its own node only
-            return Status(folder, "running", f"{detail if state == 'running' else 'starting'} (job {job_id})", job_id)
+            return Status(folder, "running", f"{progress if state == 'running' else 'starting'} (job {job_id})", job_id)
         return Status(folder, "queued", f"job {job_id}, {job.state.lower()} ({job.reason})", job_id)
     if is_live:
-        return Status(folder, "running", detail)
+        return Status(folder, "running", progress)
     if folder.has_failed:
         cause = DISK_FULL.format(where="") if folder.disk_full_path.exists() else detail
         return Status(folder, "failed", f"{cause} Log: {folder.log_path}")
     if job_id and jobs is None:
         return Status(folder, "unknown", f"job {job_id}, and SLURM does not answer")
-    where = f"killed at {without_time_left(detail)}" if state == "running" else detail
+    where = f"killed at {detail}" if state == "running" else detail
     if not job_id:
         return Status(folder, "interrupted" if where or folder.checkpoint_paths() else "not started", where)
     ending, job_log = f"{where} (job {job_id} {job.state if job else 'has ended'})", Path(submitted.get("log", ""))
@@ -112,8 +113,8 @@ def tally(found: Sequence[Status]) -> str:
 
 def status_lines(found: Sequence[Status], runs: Sequence[PlannedRun] = ()) -> list[str]:
     """`runs` gives the settings of those that have no folder yet."""
-    planned, folders = configs_of(runs), [status.folder for status in found]
-    swept = swept_values({folder: planned.get(folder) or stored_config(folder) for folder in folders})
+    folders = [status.folder for status in found]
+    swept = swept_values(folders, runs)
     parts = 2 if len({folder.path.parent for folder in folders}) > 1 else 1  # with the study, if there are several
     rows = [
         [status.state, f"{Path(*status.folder.path.parts[-parts:])}  {swept[status.folder]}".rstrip(), status.detail]

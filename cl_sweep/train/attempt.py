@@ -2,24 +2,22 @@
 
 import logging
 import time
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from typing import Any
 
+from cl_sweep.config.method import MethodSettings, ScheduleSettings
 from cl_sweep.errors import UserError
 from cl_sweep.files import write_json
 from cl_sweep.model.device import choose_device, choose_precision, unused_gpu_warning
+from cl_sweep.store import migrate
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.artifacts import keep_adapter, save_evaluated_adapters, save_sources
 from cl_sweep.train.build import load_runner
-from cl_sweep.train.checkpoint import Checkpoints
-from cl_sweep.train.first_task import SharedFirstTask
-from cl_sweep.train.format1 import restore_format_1, written_under_format_1
+from cl_sweep.train.checkpoint import load_checkpoint, load_state, restore, save_checkpoint, state_of
+from cl_sweep.train.first_task import FirstTaskWriter, share_first_task, stored_path
 from cl_sweep.train.progress import Progress, log_result
 from cl_sweep.train.recorder import Recorder, Written
 from cl_sweep.train.result import data_warnings, describe_environment, describe_tasks, make_result
 from cl_sweep.train.signals import StopRequest
-from cl_sweep.train.state import restore, state_of
 from cl_sweep.train.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -28,14 +26,13 @@ REPORT_EVERY_SECONDS = 5
 
 
 class Attempt:
-    def __init__(self, run: PlannedRun, budgets: dict[str, int] | None) -> None:
+    def __init__(self, run: PlannedRun) -> None:
         self.run, self.folder = run, run.folder
-        self.checkpoints = Checkpoints(run.folder)
-        saved = self.checkpoints.load()
+        saved = load_checkpoint(run.folder)
         self.environments: list[dict[str, Any]] = saved["environments"] if saved else []
         self._check_precision()
 
-        tasks, self.runner = load_runner(run, budgets)
+        tasks, self.runner = load_runner(run, run.matched_budgets())
         self.data = describe_tasks(tasks, self.runner)
         self.data_warnings = data_warnings(run.settings, tasks, self.runner)
         environment = describe_environment(self.runner.learner)
@@ -43,89 +40,71 @@ class Attempt:
             self.environments.append(environment)
         self._introduce()
 
+        if saved:
+            restore(self.runner, migrate.todays_checkpoint(saved)["runner"])
+            migrate.finish_restoring(self.runner, saved, run.folder)
         self.resumed = saved is not None
-        self.recorder = Recorder(run.folder, self.runner, self._resume(saved) if saved else Written())
-        self.first_task = SharedFirstTask(run, self.runner, environment)
-        self.pieces_done = 0
-        self.position = ""
-
-    def _resume(self, saved: dict[str, Any]) -> Written:
-        if saved["format_version"] == 1:
-            restore_format_1(self.runner, saved["runner"])
-            return written_under_format_1(self.folder, self.runner, saved["trace_bytes"])
-        restore(self.runner, saved["runner"])
-        return Written(**saved["written"])
+        self.recorder = Recorder(run, self.runner, Written(**saved["written"]) if saved else Written())
+        self.progress = Progress(self.runner)
 
     def work(self, stop: StopRequest, live: bool) -> bool:
         """True if the run finished."""
-        with self.runner.learner.kernels():
-            return self._work(stop, live)
-
-    def _work(self, stop: StopRequest, live: bool) -> bool:
-        tracker, result, was_stopped = Tracker(self.run, self.runner, self.resumed), None, False
-        self.runner.listeners += [self.recorder, tracker]
-        if self.run.settings.checkpoint.keep_adapters:
-            self.runner.listeners.append(partial(keep_adapter, self.run, self.runner))
+        runner, tracker, result = self.runner, Tracker(self.run, self.runner, self.resumed), None
+        runner.listeners += [self.recorder, tracker]
         try:
-            self._share_first_task()
-            with Progress(self.runner, live) as progress:
-                self.runner.listeners.append(progress)
-                if self.resumed:
-                    log.info("Resuming at %s", progress.describe())
-                self._loop(stop, progress)
-                self.position = progress.describe()
-            was_stopped = not self.runner.finished
-            if not was_stopped:
-                result = self._finish(self.data_warnings + progress.warnings)
+            with runner.learner.kernels():
+                self._loop(stop, live)
+                result = self._finish() if runner.finished else None
         finally:
-            tracker.close(result, was_stopped)
-        return result is not None
+            tracker.close(result, was_stopped=not runner.finished and bool(stop))
+        return runner.finished
 
-    def _loop(self, stop: StopRequest, progress: Progress) -> None:
+    def _loop(self, stop: StopRequest, live: bool) -> None:
         runner, saved_at, reported_at = self.runner, time.monotonic(), -float("inf")
-        while not (runner.finished or stop):
-            if time.monotonic() - reported_at > REPORT_EVERY_SECONDS:
-                self.recorder.flush()
-                self.folder.write_state("running", progress.describe())
-                reported_at = time.monotonic()
-            try:
-                runner.advance()
-            except UserError:
-                self.recorder.flush()  # the last steps show how the run went wrong
-                raise
-            self.pieces_done += 1
-            self._share_first_task()
-            progress.update()
-            stage_ended = runner.cursor.phase == "start"
-            if stage_ended or time.monotonic() - saved_at >= self.run.settings.checkpoint.seconds:
-                self._save()
-                saved_at = time.monotonic()
-            if stage_ended and runner.cursor.stage == 1:
-                self.first_task.offer()
+        self._share_first_task()
+        with self.progress.shown(live):
+            if self.resumed:
+                log.info("Resuming at %s", self.progress.position())
+            while not (runner.finished or stop):
+                if time.monotonic() - reported_at > REPORT_EVERY_SECONDS:
+                    self.recorder.flush()
+                    self.folder.write_state("running", self.progress.position(), self.progress.seconds_left)
+                    reported_at = time.monotonic()
+                try:
+                    runner.advance()
+                except UserError:
+                    self.recorder.flush()  # the last steps show how the run went wrong
+                    raise
+                self._share_first_task()
+                self.progress.update()
+                if (
+                    runner.cursor.phase == "start"
+                    or time.monotonic() - saved_at >= self.run.settings.checkpoint.seconds
+                ):
+                    self._save()
+                    saved_at = time.monotonic()
         if not runner.finished:
             self._save()
 
     def _share_first_task(self) -> None:
-        if (self.runner.cursor.stage, self.runner.cursor.phase) == (0, "start"):
-            self.first_task.take_or_watch()
+        runner = self.runner
+        is_wanted = self.run.settings.compute.reuse_first_task and len(runner.stages) > 1
+        if is_wanted and (runner.cursor.stage, runner.cursor.phase) == (0, "start"):
+            share_first_task(self.run, runner)
 
     def _save(self) -> None:
         state = {"runner": state_of(self.runner), "environments": self.environments}
-        self.checkpoints.save(state | {"written": asdict(self.recorder.flush())})
+        save_checkpoint(self.folder, state | {"written": asdict(self.recorder.flush())})
 
-    def _finish(self, already_shown: list[str]) -> dict[str, Any]:
-        run, folder = self.run, self.folder
-        self.recorder.flush()
-        self.recorder.verify()
-        save_evaluated_adapters(run, self.runner, folder.adapter_path)
-        save_sources(run, self.runner)
-        with folder.editing():
-            result = make_result(run, self.runner, self.data, self.data_warnings, self.environments)
-            write_json(folder.result_path, result)
-            folder.tidy()
+    def _finish(self) -> dict[str, Any]:
+        self.recorder.finish()
+        with self.folder.editing():
+            result = make_result(self.run, self.runner, self.data, self.data_warnings, self.environments)
+            write_json(self.folder.result_path, result)
+            self.folder.tidy()
         log_result(result, self.runner.schedule.describe_summary())
         for warning in result["warnings"]:
-            if warning not in already_shown:
+            if warning not in self.data_warnings + self.progress.warnings:
                 log.warning("%s", warning)
         return result
 
@@ -158,3 +137,28 @@ class Attempt:
             log.info("%d of %d inputs are cut to %d tokens.", cut, total, self.run.settings.data.max_input_tokens)
         for warning in self.data_warnings:
             log.warning("%s", warning)
+
+
+def train_first_task(run: PlannedRun, stop: StopRequest, live: bool) -> bool:
+    """Ahead of runs that start together. It has no checkpoint, as each can do without it. False if it is stopped."""
+    first = run.settings.tasks[0]
+    settings = replace(
+        run.settings,
+        method=MethodSettings(name="none"),
+        schedule=ScheduleSettings(),
+        stream=replace(run.settings.stream, orders=((first,),), held_out=None, epochs=None),
+        order=1,
+        train=run.settings.train_for(first),
+        eval=replace(run.settings.eval, matrix="ends"),
+    )
+    identity = run.identity | {"tasks": run.identity["tasks"][:1], "held_out": ()}
+    _, runner = load_runner(replace(run, settings=settings, identity=identity))
+    path = stored_path(run, runner)
+    if path.is_file() and load_state(path):
+        return True
+    runner.listeners.append(FirstTaskWriter(runner, path))
+    with runner.learner.kernels(), Progress(runner).shown(live) as progress:
+        while not (runner.finished or stop):
+            runner.advance()
+            progress.update()
+    return runner.finished

@@ -3,10 +3,9 @@
 from typing import Any
 
 from cl_sweep.model.adapter import Adapter
-from cl_sweep.replay.stateful import Stateful
 
 
-class MovingAverage(Stateful):
+class MovingAverage:
     def __init__(self, adapter: Adapter, decay: float) -> None:
         self.adapter, self.decay = adapter, decay
         self.snapshot = adapter.snapshot(adapter.weights)

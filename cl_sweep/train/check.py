@@ -1,6 +1,7 @@
 """Carries one run out in several ways, and finds the first step at which any of them differs from the first."""
 
 import gc
+import hashlib
 import logging
 import multiprocessing
 import tempfile
@@ -9,13 +10,14 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
-from cl_sweep.config.method import MethodSettings
+from cl_sweep.config.method import MethodSettings, ScheduleSettings
 from cl_sweep.errors import UserError, explain
 from cl_sweep.findings import Finding
 from cl_sweep.provenance import PACKAGE
-from cl_sweep.store.differences import first_difference
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.attempt import Attempt
@@ -31,6 +33,12 @@ PHASES = {
     "replay": "a replay pass",
     "end": "a task's end",
     "score": "evaluation",
+}
+EVENTS = {
+    "step": "step {step} of {task}",
+    "replay": "the replay after step {step} of {task}",
+    "score": "the evaluation of {scored} after {task}",
+    "warning": "a warning in {task}",
 }
 RANDOMNESS = "Take random numbers from task.random(...), and keep state in the method's own attributes."
 STATE = "Keep state in the method's own attributes, not in a module or a class."
@@ -84,7 +92,7 @@ def _resumes(first: PlannedRun) -> Finding:
 def _shares(first: PlannedRun) -> Finding:
     plain = replace(
         first,
-        settings=replace(first.settings, method=MethodSettings(name="none")),
+        settings=replace(first.settings, method=MethodSettings(name="none"), schedule=ScheduleSettings()),
         identity=first.identity | {"method": {"name": "none"}},
         reference=None,
     )
@@ -136,7 +144,7 @@ def _work(run: PlannedRun, stops: set[Place] | None = None) -> set[Place]:
     logging.getLogger("cl_sweep").setLevel(logging.ERROR)  # in a new process too
     try:
         run.write_config()
-        attempt = Attempt(run, run.matched_budgets())
+        attempt = Attempt(run)
         if stops is None:
             attempt.work(StopRequest(), live=False)
             return set()
@@ -168,3 +176,26 @@ def _in_a_new_process(run: PlannedRun, stops: set[Place] | None) -> set[Place]:
             return process.submit(_work, run, stops).result()
         except BrokenProcessPool:
             raise Failure("the run's process died.") from None
+
+
+def first_difference(expected: RunFolder, found: RunFolder) -> str | None:
+    """Where two finished runs that should be equal first part."""
+    for (place, ours), (other_place, theirs) in zip_longest(
+        _record(expected), _record(found), fillvalue=("the end", {})
+    ):
+        if place != other_place:
+            return f"{other_place} comes in place of {place}"
+        for key in ours | theirs:
+            if repr(ours.get(key)) != repr(theirs.get(key)):  # as text, so that NaN equals NaN
+                return f"{place} is the first to differ: its {key} is {theirs.get(key)} and was {ours.get(key)}"
+    return None
+
+
+def _record(folder: RunFolder) -> Iterator[tuple[str, dict[str, Any]]]:
+    for event in folder.read_trace():
+        yield EVENTS[event["event"]].format(**event), event
+    for path in sorted([*folder.path.glob("predictions/*/*"), *filter(Path.is_file, folder.adapter_path.rglob("*"))]):
+        yield str(path.relative_to(folder.path)), {"checksum": hashlib.sha256(path.read_bytes()).hexdigest()[:8]}
+    result = folder.read_result()
+    yield "the cost", {kind: (cost["steps"], cost["tokens"]) for kind, cost in result["cost"].items()}
+    yield "the result", {key: result[key] for key in ("schedule", "warnings")}

@@ -1,8 +1,9 @@
-"""Checkpoints: a SHA-256, then a torch file that loads without running any code."""
+"""Checkpoints: all that a runner needs to go on. A file is a SHA-256, then a torch file that loads no code."""
 
 import hashlib
 import logging
 import pickle
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ import torch
 
 from cl_sweep.errors import UserError
 from cl_sweep.files import replacing
+from cl_sweep.store.costs import Cost
 from cl_sweep.store.folder import FORMAT_VERSION, RunFolder, check_format
+from cl_sweep.train.loop import Runner
+from cl_sweep.train.position import Cursor, Record
 
 log = logging.getLogger(__name__)
 DIGEST_BYTES = 32
@@ -51,31 +55,61 @@ def load_state(path: Path) -> dict[str, Any] | None:
     return state
 
 
-class Checkpoints:
+def save_checkpoint(folder: RunFolder, state: dict[str, Any]) -> None:
     """The last two are kept, so that one damaged file costs minutes and not the run."""
+    earlier = folder.checkpoint_paths()
+    number = int(earlier[0].stem.rpartition("-")[2]) + 1 if earlier else 1
+    save_state(folder.path / f"checkpoint-{number:08d}.ckpt", state)
+    for path in earlier[1:]:
+        path.unlink()
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
 
-    def save(self, state: dict[str, Any]) -> None:
-        earlier = self.folder.checkpoint_paths()
-        number = int(earlier[0].stem.rpartition("-")[2]) + 1 if earlier else 1
-        save_state(self.folder.path / f"checkpoint-{number:08d}.ckpt", state)
-        for path in earlier[1:]:
-            path.unlink()
+def load_checkpoint(folder: RunFolder) -> dict[str, Any] | None:
+    paths = folder.checkpoint_paths()
+    for at, path in enumerate(paths):
+        if (state := load_state(path)) is not None:
+            for newer in paths[:at]:
+                log.warning("%s is damaged; going on from the checkpoint before it.", newer.name)
+                newer.unlink()
+            return state
+    if paths:
+        raise UserError(
+            f"{paths[0]} is damaged, and no earlier checkpoint is whole.\n"
+            "Restore it from a backup, or delete this run's checkpoint files to start the run again."
+        )
+    return None
 
-    def load(self) -> dict[str, Any] | None:
-        damaged: list[Path] = []
-        for path in self.folder.checkpoint_paths():
-            if (state := load_state(path)) is not None:
-                for newer in damaged:
-                    log.warning("%s is damaged; going on from the checkpoint before it.", newer.name)
-                    newer.unlink()
-                return state
-            damaged.append(path)
-        if damaged:
-            raise UserError(
-                f"{damaged[0]} is damaged, and no earlier checkpoint is whole.\n"
-                "Restore it from a backup, or delete this run's checkpoint files to start the run again."
-            )
-        return None
+
+def state_of(runner: Runner) -> dict[str, Any]:
+    stage = None if runner.finished or runner.cursor.phase in ("zero_shot", "start") else runner.stage
+    stream = {"memory": list(runner.memory), "draws": runner.memory.draws, "stage": stage}
+    return {
+        "cursor": asdict(runner.cursor),
+        "record": asdict(runner.record),
+        "costs": {account: asdict(cost) for account, cost in runner.costs.items()},
+        "weights": runner.learner.weights.detach(),
+        "frozen": runner.learner.adapter.frozen,
+        "evaluated_weights": runner.evaluated_weights,
+        "parts": {name: part.state_dict() for name, part in _stateful_parts(runner).items()},
+        "attributes": runner.attributes.dump(beside=stream),
+    }
+
+
+def restore(runner: Runner, state: dict[str, Any]) -> None:
+    runner.cursor, runner.record = Cursor(**state["cursor"]), Record(**state["record"])
+    runner.costs = {account: Cost(**cost) for account, cost in state["costs"].items()}
+    runner.learner.set_weights(state["weights"])
+    runner.evaluated_weights = dict(state["evaluated_weights"])
+    for name, part in _stateful_parts(runner).items():
+        part.load_state_dict(state["parts"][name])
+    if state["attributes"]:
+        runner.learner.adapter.set_frozen(state["frozen"])
+        stream = runner.attributes.load(state["attributes"])  # after a load_state_dict, which may have missed one
+        runner.memory[:], runner.memory.draws = stream["memory"], stream["draws"]
+        if stream["stage"]:
+            runner.enter(stream["stage"])
+
+
+def _stateful_parts(runner: Runner) -> dict[str, Any]:
+    parts = {"schedule": runner.schedule, "prober": runner.prober, "average": runner.average, **runner.optimizers}
+    return {name: part for name, part in parts.items() if part is not None}

@@ -7,13 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from cl_sweep.console import without_time_left
-from cl_sweep.errors import UserError, explain, is_out_of_memory
-from cl_sweep.model.fingerprint import fingerprint
+from cl_sweep.errors import Diverged, UserError, explain, is_out_of_memory
+from cl_sweep.model.files import fingerprint
+from cl_sweep.plugins.identity import code_of
 from cl_sweep.provenance import code_version
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.code_identity import code_of
 from cl_sweep.train.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ def execute_first_task(run: PlannedRun, stop: StopRequest, live: bool = True) ->
     """For all the runs that begin as `run` does."""
     try:
         _check_unchanged(run)
-        from cl_sweep.train.ahead import train_first_task
+        from cl_sweep.train.attempt import train_first_task
 
         return Outcome("finished" if train_first_task(run, stop, live) else "interrupted")
     except Exception as error:
@@ -64,18 +63,19 @@ def _attempt(run: PlannedRun, stop: StopRequest, live: bool) -> Outcome:
         run.write_config()
         run.folder.write_state("running", "loading")
         _check_unchanged(run)
-        budgets = run.matched_budgets()
         code_version()  # read now, before a checkout can change under a long run
         from cl_sweep.train.attempt import Attempt  # the first import of torch
 
-        attempt = Attempt(run, budgets)
+        attempt = Attempt(run)
         if attempt.work(stop, live):
             return Outcome("finished", progressed=True)
-        where = without_time_left(attempt.position)
+        where = attempt.progress.position()
         log.info("Stopped by %s and saved at %s. The same command goes on from there.", stop.signals[0].name, where)
-        return Outcome("interrupted", f"{stop.signals[0].name} at {where}", progressed=attempt.pieces_done > 0)
+        return Outcome("interrupted", f"{stop.signals[0].name} at {where}", progressed=attempt.progress.pieces > 0)
     except Exception as error:
         log.debug("The traceback:", exc_info=True)
+        if isinstance(error, Diverged):
+            run.folder.diverged_path.touch()  # for `tune`
         cause = explain(error)
         expected = isinstance(error, UserError | OSError) or is_out_of_memory(error)
         log.error("%s", cause if expected else f"{cause}\nThe traceback is in {run.folder.log_path}")

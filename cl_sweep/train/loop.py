@@ -9,29 +9,29 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from cl_sweep.config.run import RunSettings
 from cl_sweep.data.batches import count_steps, nth_batch, scoring_batches
 from cl_sweep.data.encoding import Encoder, Example
-from cl_sweep.errors import UserError
+from cl_sweep.errors import Diverged, UserError
 from cl_sweep.methods import Model
-from cl_sweep.methods.interface.rules import RULES
+from cl_sweep.methods.interface.hook_call import HookCall
 from cl_sweep.methods.interface.task import Step
-from cl_sweep.methods.interface.turn import Turn
 from cl_sweep.metrics import score_answer
 from cl_sweep.model.adapter import Snapshot, are_equal
 from cl_sweep.model.learner import Learner
-from cl_sweep.replay.prober import Prober
+from cl_sweep.plugins.strategy import Strategy
+from cl_sweep.replay.probes import Prober
 from cl_sweep.replay.schedule import Stage
 from cl_sweep.store.costs import Cost
 from cl_sweep.train.attributes import Attributes
 from cl_sweep.train.average import MovingAverage
 from cl_sweep.train.footprint import footprint
-from cl_sweep.train.parts import Parts
 from cl_sweep.train.position import Cursor, Record
 from cl_sweep.train.router import install_router
 from cl_sweep.train.stages import Stages
 
 Event = dict[str, Any]
-ACCOUNTS = ("train", "replay", "score", "penalty", "method")
+ACCOUNTS = ("train", "replay", "score", "method")
 
 
 def _joined(own: Event, more: dict[str, float]) -> Event:
@@ -39,15 +39,17 @@ def _joined(own: Event, more: dict[str, float]) -> Event:
 
 
 class Runner:
-    def __init__(self, learner: Learner, encoder: Encoder, stages: Stages, parts: Parts) -> None:
-        self.learner, self.stages, self.parts = learner, stages, parts
+    def __init__(self, learner: Learner, encoder: Encoder, stages: Stages, settings: RunSettings) -> None:
+        self.learner, self.stages, self.settings = learner, stages, settings
         self.tasks, self.memory = stages.encoded, stages.memory
-        self.method, self.schedule, self.settings = parts.method, parts.schedule, parts.settings
+        strategy = Strategy(settings.method, settings.schedule)
+        self.method, self.schedule = strategy.method, strategy.schedule
+        self.replay, self.probe = settings.schedule.replay, settings.schedule.probe
         self.model = Model(learner, encoder)
-        install_router(self.method, self.model, learner.adapter, stages[0].seed, len(stages))
-        ema = self.settings.ema
+        install_router(self.method, self.model, learner.adapter, settings.seed, len(stages))
+        ema = settings.method.ema
         self.average = MovingAverage(learner.adapter, ema.decay) if ema and ema.decay else None
-        self.prober = Prober(learner, self.schedule.cues, self.settings.probe.kl_count if self.settings.probe else 0)
+        self.prober = Prober(learner, self.schedule.cues, self.probe.kl_count if self.probe else 0)
         self.listeners: list[Callable[[Event], None]] = []
         self.cursor = Cursor(phase="zero_shot" if stages.zero_shot_columns else "start")
         self.record = Record([[None] * len(self.tasks) for _ in stages], [[None] * len(self.tasks) for _ in stages])
@@ -56,10 +58,10 @@ class Runner:
         self.evaluated_weights: dict[int, Snapshot] = {}  # by column, after the latest stage
         self.unscored: list[list[int]] = []  # the batches left of the task being evaluated
         self._new_optimizers()
-        if self.settings.memory:
+        if self.settings.method.memory:
             object.__setattr__(self.method, "memory", self.memory)
         live = {"model": self.model, "memory": self.memory, "prober": self.prober}
-        self.attributes = Attributes(parts, live, learner.weights, stages)
+        self.attributes = Attributes(strategy, live, learner.weights, stages)
 
     @property
     def finished(self) -> bool:
@@ -95,10 +97,10 @@ class Runner:
         self.memory.draws, self.evaluated_weights = 0, {}
         self.prober.take_snapshot()
         self.schedule.start_task(self.stage)
-        with self.turn("begin_task"):
+        with self.calling("begin_task"):
             self.method.begin_task(self.model, self.stage)
         self.measure_footprint()
-        if self.settings.memory and self.stage.earlier and not self.memory:
+        if self.settings.method.memory and self.stage.earlier and not self.memory:
             self._warn(f"The memory is empty as {self.stage.name} begins, so nothing of the earlier tasks is replayed.")
         if self._keeps_probes and self.prober.probes[0] in self.memory:
             self._warn(f"The probes of {self.stage.name} are replayed, as the memory holds all earlier rows.")
@@ -106,32 +108,32 @@ class Runner:
 
     @property
     def _keeps_probes(self) -> bool:
-        return bool(self.prober.probes and self.settings.probe and self.settings.probe.source == "train")
+        return bool(self.prober.probes and self.probe and self.probe.source == "train")
 
     def _train(self) -> None:
         cursor, stage, number = self.cursor, self.stage, self.cursor.step + 1
-        with self.turn("train", number) as turn:
-            turn.batch = list(self.method.choose_batch(self.model, number))
-            self.method.observe(self.model, list(turn.batch), number)
-            step = Step(number, self._loss_of(turn), sum((update.l2 for update in turn.updates), 0.0))
+        with self.calling("train", number) as call:
+            call.batch = list(self.method.choose_batch(self.model, number))
+            self.method.observe(self.model, list(call.batch), number)
+            step = Step(number, self._loss_of(call), sum((update.l2 for update in call.updates), 0.0))
         cursor.step = number
         decision = self.schedule.after_step(step, self.prober)
-        self._emit("step", **_joined({"step": number, "loss": step.loss, "l2": step.l2}, turn.logged | decision.trace))
-        if stage.memory and self.settings.replay:
-            closing_passes = int(self.settings.replay.closing and number == stage.steps)
+        self._emit("step", **_joined({"step": number, "loss": step.loss, "l2": step.l2}, call.logged | decision.trace))
+        if stage.memory and self.replay:
+            closing_passes = int(self.replay.closing and number == stage.steps)
             cursor.passes_due = decision.passes + closing_passes
         self._choose_phase()
 
     def _replay(self) -> None:
-        cursor, stage, replay = self.cursor, self.stage, self.settings.replay
+        cursor, stage, replay = self.cursor, self.stage, self.replay
         assert replay is not None
         if not self.memory:
             raise UserError(f"A replay pass is due in {stage.name}, but the method has emptied the memory.")
         size, index = stage.train.batch_size, len(cursor.pass_losses)
-        with self.turn("replay", cursor.passes, index) as turn:
-            turn.batch = nth_batch(self.memory, size, index, stage.seed, "replay", stage.name, cursor.passes)
-            self.method.replay(self.model, list(turn.batch), cursor.step)
-            cursor.pass_losses.append(self._loss_of(turn))
+        with self.calling("replay", cursor.passes, index) as call:
+            call.batch = nth_batch(self.memory, size, index, stage.seed, "replay", stage.name, cursor.passes)
+            self.method.replay(self.model, list(call.batch), cursor.step)
+            cursor.pass_losses.append(self._loss_of(call))
         if len(cursor.pass_losses) >= count_steps(len(self.memory), size, replay.epochs):
             self.record.replays.append({"task": stage.name, "step": cursor.step})
             own = {"step": cursor.step, "examples": len(self.memory), "losses": cursor.pass_losses}
@@ -142,15 +144,15 @@ class Runner:
                 self._new_optimizers()
             self._choose_phase()
 
-    def _loss_of(self, turn: Turn) -> float:
-        loss = turn.batch_loss()
+    def _loss_of(self, call: HookCall) -> float:
+        loss = call.batch_loss()
         if loss is not None:
             return loss
-        if not turn.batch:
-            raise UserError(f"Step {turn.step} of {turn.task.name} has an empty batch, and nothing else to train on.")
+        if not call.batch:
+            raise UserError(f"Step {call.step} of {call.task.name} has an empty batch, and nothing else to train on.")
         # The trace and the schedule need a loss at every step, even one that the method has skipped.
-        lengths = [len(example.answer) for example in turn.batch]
-        return fmean(self.model.losses(turn.batch).tolist(), weights=lengths)
+        lengths = [len(example.answer) for example in call.batch]
+        return fmean(self.model.losses(call.batch).tolist(), weights=lengths)
 
     def _choose_phase(self) -> None:
         cursor = self.cursor
@@ -167,17 +169,17 @@ class Runner:
         for warning in self.schedule.end_task(stage):
             self._warn(warning)
         self.measure_footprint()
-        with self.turn("end_task"):
+        with self.calling("end_task"):
             self.method.end_task(self.model, stage)
         self.measure_footprint()
-        if self.settings.memory and self.cursor.stage < len(self.stages) - 1:
-            with self.turn("remember"):
+        if self.settings.method.memory and self.cursor.stage < len(self.stages) - 1:
+            with self.calling("remember"):
                 self._remember()
         self.cursor.phase = "score"
 
     def _remember(self) -> None:
         if self.memory.rule:
-            RULES[self.memory.rule](self.memory, self.model, self.stage)
+            self.memory.apply_rule(self.model, self.stage)
         else:
             joining = list(self.method.remember(self.model, self.stage) or ())
             self._take_back_memory()
@@ -189,7 +191,7 @@ class Runner:
             kept.append(self.stages.probe_pool(self.cursor.stage, self.stage.memory))  # later probes come from it
         if self.average:
             kept.append(self.average.snapshot)
-        if self.settings.joint:  # it needs all data at once
+        if self.settings.method.joint:  # it needs all data at once
             kept += [task.train for task in self.tasks[: len(self.stages.tasks) - 1]]
         examples, size = footprint(kept, self.learner.weights)
         self.record.examples_kept = max(self.record.examples_kept, examples)
@@ -197,14 +199,14 @@ class Runner:
 
     def _check_budget(self) -> None:
         """A run is labelled as matched only if it is."""
-        stage, replay = self.stage, self.settings.replay
+        stage, replay = self.stage, self.replay
         if not (stage.memory and replay) or stage.budget is None:
             return
         placed = self.cursor.passes - int(replay.closing)
         if placed != stage.budget:
             raise UserError(
                 f"The schedule placed {placed} passes in {stage.name}, but its budget was {stage.budget}. "
-                "Make it spend stage.budget, or leave out method.passes and method.match."
+                "Make it spend stage.budget, or leave out `passes` and `match`."
             )
 
     @property
@@ -220,17 +222,17 @@ class Runner:
     def weights_to_evaluate(self) -> Snapshot:
         """The method is asked once for each stage and task, even if the run is stopped in between."""
         # A task that has not been trained on gets the weights of the latest one that has.
-        latest = len(self.stages.tasks) - 1 if self.settings.joint else self.cursor.stage
+        latest = len(self.stages.tasks) - 1 if self.settings.method.joint else self.cursor.stage
         column, chosen = min(self.column, latest), self.evaluated_weights
         if column not in chosen:
             adapter = self.learner.adapter
             start = self.average.snapshot if self.average else adapter.snapshot(adapter.weights)
             # Whatever the hook does to the weights on its way is undone.
-            with self.turn("weights_for", column), adapter.using(start):
+            with self.calling("weights_for", column), adapter.using(start):
                 given = self.method.weights_for(self.model, self.stages.tasks[column])
                 weights = adapter.snapshot(given, "weights to evaluate")
             if not all(tensor.isfinite().all() for tensor in weights):
-                raise UserError(f"The weights to be evaluated after {self.stage.name} are not finite.")
+                raise Diverged(f"The weights to be evaluated after {self.stage.name} are not finite.")
             # Equal weights are kept once, in memory and in a checkpoint.
             equal = next((other for other in chosen.values() if are_equal(other, weights)), None)
             self.record.is_told_the_task |= bool(chosen) and equal is None
@@ -276,16 +278,16 @@ class Runner:
             self.cursor = Cursor(stage=0 if is_untrained else cursor.stage + 1)
 
     @contextmanager
-    def turn(self, kind: str, *position: int) -> Iterator[Turn]:
+    def calling(self, kind: str, *position: int) -> Iterator[HookCall]:
         """Hands the model to the method for one hook, and counts what it does there."""
-        started, stage, replay = self.learner.clock(), self.stage, self.settings.replay
+        started, stage, replay = self.learner.clock(), self.stage, self.replay
         step, lr, replaying = self.cursor.step, stage.train.lr, kind == "replay"
         if kind == "train":
             step += 1
             lr = self._lr_at(step)
         elif replay and replaying:
             lr *= replay.lr_scale
-        self.model.turn = turn = Turn(
+        self.model.call = call = HookCall(
             task=stage,
             kind=kind,
             position=position,
@@ -294,20 +296,19 @@ class Runner:
             lr=lr,
             penalty=lambda: self.method.penalty(self.model, replaying),
             costs=self.costs,
-            account="penalty" if kind == "begin_task" and self.settings.penalty else "method",
             memory=self.memory,
         )
-        yield turn
-        if self.settings.memory:
+        yield call
+        if self.settings.method.memory:
             self._take_back_memory()
             self.memory.check()
         if self.average:
-            self.average.follow(has_stepped=turn.is_step)
-        self.record.has_updated |= bool(turn.updates)
-        turn.close(self.learner.clock() - started)
+            self.average.follow(has_stepped=call.is_step)
+        self.record.has_updated |= bool(call.updates)
+        call.close(self.learner.clock() - started)
 
     def _lr_at(self, step: int) -> float:
-        train, replay, start = self.stage.train, self.settings.replay, 0
+        train, replay, start = self.stage.train, self.replay, 0
         if self.cursor.passes and replay and replay.restart_warmup is not None:
             train, start = replace(train, warmup_steps=replay.restart_warmup), self.record.replays[-1]["step"]
         return train.lr_at(step - start, self.stage.steps - start)

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from statistics import fmean
 from typing import Any
 
@@ -20,14 +21,13 @@ SETTLED_AFTER_PIECES = 4
 TRAINED_TOKEN, DECODED_TOKEN = 2.2, 10
 
 
-class Progress(AbstractContextManager["Progress"]):
-    def __init__(self, runner: Runner, live: bool) -> None:
+class Progress:
+    def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.training = [TRAINED_TOKEN * s.train.epochs * sum(row.length for row in s.examples) for s in runner.stages]
         self.scoring = [
             sum(len(row.prompt) + DECODED_TOKEN * len(row.answer) for row in t.scored) for t in runner.tasks
         ]
-        self.live = live and console.is_interactive
         self.bar = rich.progress.Progress(
             rich.progress.BarColumn(20),
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -36,21 +36,18 @@ class Progress(AbstractContextManager["Progress"]):
             refresh_per_second=2,
             speed_estimate_period=LONG_RUN_SECONDS,
         )
-        self.total = self._work_left()
-        self.bar_task = self.bar.add_task("", total=self.total)
         self.pieces = 0
         self.losses: list[float] = []
         self.warnings: list[str] = []
         self.last_line = time.monotonic()
 
-    def __enter__(self) -> "Progress":
-        if self.live:
-            self.bar.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self.live:
-            self.bar.stop()
+    @contextmanager
+    def shown(self, live: bool) -> Iterator["Progress"]:
+        self.total = self._work_left()
+        self.bar_task = self.bar.add_task("", total=self.total)
+        self.runner.listeners.append(self)
+        with self.bar if live and console.is_interactive else nullcontext():
+            yield self
 
     @property
     def seconds_left(self) -> float | None:
@@ -90,9 +87,9 @@ class Progress(AbstractContextManager["Progress"]):
             way_out = "Try a GPU, or model=smollm2_135m recipe=small"
             log.warning("On this CPU, the run will take hours: about %s. %s.", duration(seconds), way_out)
         if time.monotonic() - self.last_line > LINE_EVERY_SECONDS:
-            self._line(logging.DEBUG if self.live else logging.INFO)
+            self._line(logging.DEBUG if self.bar.live.is_started else logging.INFO)
 
-    def describe(self) -> str:
+    def position(self) -> str:
         runner, cursor = self.runner, self.runner.cursor
         if runner.finished:
             return "saving the result"
@@ -106,9 +103,11 @@ class Progress(AbstractContextManager["Progress"]):
             parts.append(f"step {cursor.step}/{runner.stage.steps}{replaying}")
             if self.losses and cursor.step:
                 parts.append(f"loss {fmean(self.losses):.3f}")
-        if (seconds := self.seconds_left) is not None:
-            parts.append(f"about {duration(seconds)} left")
         return ", ".join(parts)
+
+    def describe(self) -> str:
+        seconds = self.seconds_left
+        return self.position() + ("" if seconds is None else f", about {duration(seconds)} left")
 
     def _line(self, level: int = logging.INFO) -> None:
         self.last_line = time.monotonic()

@@ -51,7 +51,7 @@ def describe_tasks(tasks: list[TextTask], runner: Runner) -> dict[str, Any]:
             "majority": _majority(task) if task.labels else None,
             "ceiling": encoded.ceiling,
             "train": len(task.train),
-            "heldout": len(task.heldout),
+            "heldout": len(task.holdout),
             "scored": len(task.scored),
             "cut_train": sum(example.tokens_cut > 0 for example in encoded.train),
             "cut_scored": sum(example.tokens_cut > 0 for example in encoded.scored),
@@ -73,17 +73,17 @@ def _majority(task: TextTask) -> float:
 
 
 def _warnings(runner: Runner) -> list[str]:
-    method, record, costs = runner.settings, runner.record, runner.costs
+    method, schedule, record, costs = runner.settings.method, runner.settings.schedule, runner.record, runner.costs
     warnings = list(record.warnings)
     # Without a schedule, a method may use its memory in passes that take no gradient.
-    has_replayed = costs["replay"].tokens or (costs["method"].tokens and not method.schedule)
-    if method.added_schedule and method.schedule and not record.replays:
-        warnings.append(f"schedule={method.added_schedule.name} placed no pass, so this result says nothing about it.")
+    has_replayed = costs["replay"].tokens or (costs["method"].tokens and not schedule.algorithm)
+    if schedule.name and schedule.algorithm and not record.replays:
+        warnings.append(f"schedule={schedule.name} placed no pass, so this result says nothing about it.")
     elif method.memory and len(runner.stages) > 1 and not has_replayed:
         warnings.append(f"method={method.name} should replay, but never did, so this result says nothing about replay.")
     if not record.has_updated:
         warnings.append(f"method={method.name} never called model.update, so the optimiser took no step.")
-    return warnings + runner.schedule.warn_of_summary() + runner.parts.unknown_hooks()
+    return warnings + runner.schedule.warn_of_summary()
 
 
 def make_result(
@@ -119,7 +119,7 @@ def make_result(
         },
         "replays": record.replays,
         "replay_passes": len(record.replays),
-        "added_schedule": settings.method.added_schedule and settings.method.added_schedule.name,
+        "added_schedule": settings.schedule.name,
         "schedule": runner.schedule.summary(),
         "cost": {kind: asdict(cost) for kind, cost in (runner.costs | {"probe": runner.prober.cost}).items()},
         "first_task_seconds": record.first_task_seconds,

@@ -16,7 +16,7 @@ from cl_sweep.replay.schedule import Stage
 class Stages(list[Stage]):
     def __init__(self, settings: RunSettings, encoded: Sequence[EncodedTask], matched: dict[str, int] | None) -> None:
         """`encoded` holds the tasks that are trained on, and then the held-out ones."""
-        self.method, self.encoded = settings.method, encoded
+        self.method, self.schedule, self.encoded = settings.method, settings.schedule, encoded
         count, matrix = len(encoded) - len(settings.held_out), settings.eval.matrix
         held_out = tuple(range(count, len(encoded)))
         self.zero_shot_columns = tuple(range(len(encoded))) if matrix == "all" else held_out
@@ -45,17 +45,17 @@ class Stages(list[Stage]):
 
     def begin(self, index: int) -> Stage:
         """Gives a stage what the memory holds now."""
-        stage, probe = self[index], self.method.probe
+        stage, probe = self[index], self.schedule.probe
         probes = draw_probes(self.probe_pool(index, self.memory), probe.count, stage.seed, stage.name) if probe else ()
         budget = stage.budget if self.memory else 0
         self[index] = replace(stage, memory=tuple(self.memory), probes=probes, budget=budget)
         return self[index]
 
     def probe_pool(self, index: int, memory: Sequence[Example]) -> Sequence[Example]:
-        probe = self.method.probe
+        probe = self.schedule.probe
         assert probe is not None
         if probe.source == "heldout":
-            return [example for task in self.encoded[:index] for example in task.heldout]
+            return [example for task in self.encoded[:index] for example in task.holdout]
         # A memory that holds all rows leaves no others.
         return (probe.source == "train" and unreplayed_rows(self.tasks[:index], memory, probe.count)) or memory
 
@@ -73,8 +73,8 @@ class Stages(list[Stage]):
         """The passes left for the schedule to place. A closing replay is one of the task's passes."""
         if not (task.earlier and self.method.memory):
             return 0
-        passes = self.method.passes if matched is None else matched[task.name]
-        if passes is None or not (self.method.replay and self.method.replay.closing):
+        passes = self.schedule.passes if matched is None else matched[task.name]
+        if passes is None or not (self.schedule.replay and self.schedule.replay.closing):
             return passes
         if passes == 0:
             raise UserError(

@@ -12,7 +12,6 @@ from typing import Any
 from cl_sweep.errors import UserError, first_line
 from cl_sweep.files import read_note, write_json
 from cl_sweep.store.folder import FORMAT_VERSION
-from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.loop import Event, Runner
 
@@ -56,11 +55,7 @@ class Tracker:
 
     def _known_id(self) -> str | None:
         """A run that starts afresh is a new one in W&B too, or its steps would follow those of an earlier try."""
-        if not self.resumed:
-            return None
-        folder = self.planned.folder
-        first_releases = digest([self.planned.settings.study, self.planned.hash])
-        return read_note(folder.wandb_id_path).get("id", first_releases)
+        return read_note(self.planned.folder.wandb_id_path).get("id") if self.resumed else None
 
     def _new_id(self) -> str:
         run_id = uuid.uuid4().hex[:12]

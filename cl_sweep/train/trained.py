@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cl_sweep.config.method import MethodSettings
+from cl_sweep.config.method import MethodSettings, ScheduleSettings
 from cl_sweep.config.run import ComputeSettings, DataSettings, LoraSettings, ModelSettings, TrainSettings
 from cl_sweep.data.batches import scoring_batches
 from cl_sweep.errors import UserError
 from cl_sweep.methods import Model
-from cl_sweep.model.adapter import Adapter
+from cl_sweep.model.adapter import ROUTED_FILE, Adapter, read_adapter
 from cl_sweep.model.device import choose_device
 from cl_sweep.model.files import fetch_model
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_backbone, load_tokenizer
-from cl_sweep.model.saving import ROUTED_FILE, read_adapter
+from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.train.build import encoder_for
-from cl_sweep.train.parts import build_parts
 from cl_sweep.train.router import install_router
 
 
@@ -36,9 +35,7 @@ class TrainedModel:
         quantization = identity["model"].get("quantization")
         backbone = load_backbone(model_folder, provenance["precision"], choose_device(device), quantization)
         adapter = Adapter(backbone, lora, 0)
-        compute = ComputeSettings(
-            device=device, path="auto", threads=None, micro_batch_size=None, score_tokens=None, reuse_first_task=False
-        )
+        compute = ComputeSettings(device=device)
         self._learner = Learner(adapter, tokenizer, TrainSettings(**identity["train"] | {"epochs": 1}), compute)
         limits = identity["data"]["max_input_tokens"], identity["eval"]["max_new_tokens"]
         self._encoder = encoder_for(backbone.config, tokenizer, *limits, identity["model"]["chat_template"])
@@ -46,7 +43,7 @@ class TrainedModel:
             self._learner.stop_token = self._encoder.stop_token
         if (adapter_folder / ROUTED_FILE).is_file():
             own = {key: identity["method"].get(key) for key in ("name", "algorithm", "memory")}
-            method = build_parts(MethodSettings(**own)).method
+            method = Strategy(MethodSettings(**own), ScheduleSettings()).method
             install_router(method, Model(self._learner, self._encoder), adapter, result["seed"], len(result["stages"]))
         adapter.restore(read_adapter(adapter, adapter_folder))
 

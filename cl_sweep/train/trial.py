@@ -22,13 +22,15 @@ from cl_sweep.data.tasks import TextTask
 from cl_sweep.errors import UserError
 from cl_sweep.files import write_json
 from cl_sweep.findings import Finding, tried
+from cl_sweep.model.build import build_learner
 from cl_sweep.model.device import choose_device, driver_and_build, unused_gpu_warning
-from cl_sweep.model.learner import Learner, why_plain
+from cl_sweep.model.fast.comparison import Comparison
+from cl_sweep.model.fast.engine import why_plain
+from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.build import build_encoder, build_learner, use_frozen_cache
+from cl_sweep.train.build import build_encoder, use_frozen_cache
 from cl_sweep.train.result import describe_environment
-from cl_sweep.train.rounding import Comparison
 
 COMPARED_EXAMPLES = 8
 SAMPLED_ROWS = 256
@@ -121,7 +123,7 @@ class Trial:
         self._read([scored[row] for row in scoring_batches(scored, self.learner.score_tokens)[0]])
         peak, total = self._memory()
         used = f"{peak:.1f} of the {'GPU' if self.learner.device.type == 'cuda' else 'machine'}'s {total:.0f} GB"
-        if self.learner.splitter.fitting:
+        if self.learner.fitting:
             return Finding("note", f"the longest batches fit only in parts, which is slower; they took {used}")
         return f"the longest batches of training and evaluation took {used}"
 

@@ -1,9 +1,3 @@
-# The clock runs on the adapter's displacement alone.
-name: baseline
-label: Replay baseline
-memory: ${memory}
-replay: ${replay}
-schedule:
-  _target_: cl_sweep.replay.DriftClock
-  clock: ${clock}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3
+# Plain training under schedule=baseline.
+defaults:
+  - /schedule/baseline@_here_

@@ -1,11 +1,3 @@
-# A timing control: all passes after the task's last step.
-name: end
-label: At the end
-# Passes in each task that has a memory. `match` takes them, task by task, from another method's run instead.
-passes: 6
-match: null
-memory: ${memory}
-replay: ${replay}
-schedule:
-  _target_: cl_sweep.replay.LastStep
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3
+# Plain training under schedule=end.
+defaults:
+  - /schedule/end@_here_

@@ -1,14 +1,3 @@
-# One cue pushes the clock, with a fixed weight.
-name: fixed
-memory: ${memory}
-replay: ${replay}
-probe: ${probe}
-schedule:
-  _target_: cl_sweep.replay.DriftClock
-  clock: ${clock}
-  probe: ${probe}
-  mixer:
-    _target_: cl_sweep.replay.FixedCue
-    cue: ${cue}
-    weight: ${lambda}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 lambda=1,2,4
+# Plain training under schedule=fixed.
+defaults:
+  - /schedule/fixed@_here_

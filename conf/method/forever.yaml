@@ -1,8 +1,9 @@
 # FOREVER (Feng et al., arXiv 2601.03938): the baseline's clock on its own ladder, a closing replay, and a penalty.
 name: forever
 label: FOREVER
+_target_: cl_sweep.methods.forever.Forever
+clock: ${method.schedule.clock}
 days: [1, 2, 4, 7, 15, 30, 60, 90, 120]
-strength: 1.0e-3
 # After each pass, the authors start a new AdamW and learning-rate schedule, with so many steps of warm-up. null does not.
 restart_warmup: 10
 memory: ${memory}
@@ -18,8 +19,4 @@ schedule:
     calibration_steps: ${clock.calibration_steps}
     ladder: ${method.days}
     speed: ${clock.speed}
-penalty:
-  _target_: cl_sweep.replay.ForeverPenalty
-  strength: ${method.strength}
-  clock: ${method.schedule.clock}
 default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 method.strength=1e-4,1e-3,1e-2

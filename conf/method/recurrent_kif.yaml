@@ -1,8 +1,6 @@
 name: recurrent_kif
 label: Recurrent-KIF
 _target_: cl_sweep.methods.recurrent_kif.RecurrentKif
-# As the authors' scripts have it; their paper has 1.
-memory_weight: 0.25
 memory: ${memory}
 default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 method.quantile=0.6,0.8,0.9
 relative_step_time: 1.7

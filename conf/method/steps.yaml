@@ -1,13 +1,3 @@
-# A timing control: the clock's ladder, counted in optimiser steps, and scaled to fit a given number of passes.
-name: steps
-label: Step ladder
-# Passes in each task that has a memory. `match` takes them, task by task, from another method's run instead.
-passes: null
-match: null
-memory: ${memory}
-replay: ${replay}
-schedule:
-  _target_: cl_sweep.replay.StepLadder
-  day: ${clock.calibration_steps}
-  ladder: ${clock.ladder}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3
+# Plain training under schedule=steps.
+defaults:
+  - /schedule/steps@_here_

@@ -1,4 +1,1 @@
 path: Qwen/Qwen3-0.6B
-revision: null
-precision: auto
-chat_template: false

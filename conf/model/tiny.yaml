@@ -1,5 +1,2 @@
 # Qwen3's architecture with random weights and a byte tokenizer. Nothing is downloaded.
 path: builtin:tiny
-revision: null
-precision: auto
-chat_template: false

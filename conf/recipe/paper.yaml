@@ -1,5 +1,5 @@
 # @package _global_
-# The study's protocol. docs/protocol.md and docs/clock.md say which values the study gives and which are ours.
+# The study's protocol. docs/protocol.md and docs/methods.md say which values the study gives and which are ours.
 recipe: paper
 lora:
   r: 8

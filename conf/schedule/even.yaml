@@ -1,3 +1,10 @@
-# The replay passes of method/even.yaml, for any method. Its keys are `schedule.` keys here.
-defaults:
-  - /method/even@_here_
+# A budget of passes, at even steps of the adapter's drift.
+name: even
+label: Even drift
+_target_: cl_sweep.replay.EvenDrift
+memory: ${memory}
+replay: ${replay}
+# Passes in each task that has a memory. `match` takes them, task by task, from another run instead.
+passes: 6
+match: null
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3

@@ -1,3 +1,10 @@
-# The replay passes of method/uniform.yaml, for any method. Its keys are `schedule.` keys here.
-defaults:
-  - /method/uniform@_here_
+# A timing control: passes at even distances.
+name: uniform
+label: Uniform
+_target_: cl_sweep.replay.UniformSteps
+memory: ${memory}
+replay: ${replay}
+# Passes in each task that has a memory. `match` takes them, task by task, from another run instead.
+passes: 6
+match: null
+default_grid: train.lr=1e-4,3e-4,1e-3,3e-3

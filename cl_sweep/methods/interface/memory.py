@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from cl_sweep.data.encoding import Example
 from cl_sweep.errors import UserError
+from cl_sweep.methods.interface.model import Model
 from cl_sweep.methods.interface.task import Task
 from cl_sweep.seeds import shuffled
 
@@ -65,6 +66,18 @@ class Memory(list[Example]):
         self.draws += 1
         order = shuffled(self, task.seed, "memory sample", task.name, step, self.draws)
         return order[: task.train.batch_size if size is None else size]
+
+    def apply_rule(self, model: Model, task: Task) -> None:
+        """memory.rule chooses what is kept of a task that has ended."""
+        if self.rule == "balanced":
+            self.extend(self.balanced_sample(task))
+        elif self.rule == "reservoir":  # Vitter, 1985
+            random = task.random("reservoir")
+            for seen, example in enumerate(task.examples, self.examples_before(task)):
+                self.offer(example, seen, random)
+        else:
+            hardest = model.losses(task.examples).argsort(descending=True, stable=True)[: self.share(task)]
+            self.extend(task.examples[row] for row in hardest.tolist())
 
     def check(self) -> None:
         if len(self) > self.capacity:

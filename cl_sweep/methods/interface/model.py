@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 from cl_sweep.data.batches import scoring_batches
 from cl_sweep.data.encoding import Encoder, Example
-from cl_sweep.errors import UserError
+from cl_sweep.errors import Diverged, UserError
+from cl_sweep.methods.interface.hook_call import HookCall
 from cl_sweep.methods.interface.task import Step
-from cl_sweep.methods.interface.turn import Turn
 from cl_sweep.model.layer import Layer
-from cl_sweep.model.sampling import Sampling
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +25,7 @@ Weights: TypeAlias = "Tensor | list[tuple[Tensor, Tensor]]"
 
 
 class Model:
-    turn: Turn  # the run sets it before each hook
+    call: HookCall  # the run sets it before each hook
 
     def __init__(self, learner: "Learner", encoder: Encoder) -> None:
         self._learner, self._adapter, self._encoder = learner, learner.adapter, encoder
@@ -70,15 +69,15 @@ class Model:
     def grow(self) -> None:
         """Freezes the adapter and starts a new one beside it, which changes no logit."""
         self._only_between_tasks("grow")
-        self._adapter.grow(self.turn.new_seed())
+        self._adapter.grow(self.call.new_seed())
 
     def reset(self) -> None:
         """Starts the trainable pairs afresh, from the seed and the task's name."""
         self._only_between_tasks("reset")
-        self._adapter.reset(self.turn.new_seed())
+        self._adapter.reset(self.call.new_seed())
 
     def _only_between_tasks(self, name: str) -> None:
-        if self.turn.kind not in ("begin_task", "end_task"):
+        if self.call.kind not in ("begin_task", "end_task"):
             raise UserError(f"model.{name}() belongs in begin_task or end_task, since each task has a new optimiser.")
 
     def using(self, weights: Weights) -> AbstractContextManager[None]:
@@ -88,32 +87,32 @@ class Model:
     @contextmanager
     def scratch_adapter(self) -> Iterator[None]:
         """A new adapter on the bare backbone, with its own optimiser and no penalty, until the block ends."""
-        turn = self.turn
-        if turn.is_step:
+        call = self.call
+        if call.is_step:
             raise UserError("model.scratch_adapter() belongs in begin_task, end_task or remember.")
-        before = turn.optimizer, turn.penalty, turn.updates, turn.open_swaps
+        before = call.optimizer, call.penalty, call.updates, call.open_swaps
         with self._adapter.switched_off():
-            self._adapter.reset(turn.new_seed())
-            turn.optimizer, turn.penalty = self._learner.new_optimizer(), lambda: None
-            turn.updates, turn.open_swaps = [], self._adapter.swaps
+            self._adapter.reset(call.new_seed())
+            call.optimizer, call.penalty = self._learner.new_optimizer(), lambda: None
+            call.updates, call.open_swaps = [], self._adapter.swaps
             try:
                 yield
             finally:
-                turn.optimizer, turn.penalty, turn.updates, turn.open_swaps = before
+                call.optimizer, call.penalty, call.updates, call.open_swaps = before
 
     def without_adapter(self) -> AbstractContextManager[None]:
         return self._adapter.switched_off()
 
     def gradient(self, batch: Iterable[Example], loss: "TokenLoss | None" = None, dropout: bool = True) -> "Tensor":
         """Of the mean over the batch's answer tokens of `loss(logits, example)`, or of the cross-entropy."""
-        batch, turn = list(batch), self.turn
+        batch, call = list(batch), self.call
         if not batch:  # such as a sample of the memory in the first task
             return self.weights.new_zeros(self.weights.shape)
-        is_the_steps = turn.count_gradient(batch)
-        seed = turn.dropout_seed if is_the_steps or turn.holds_batch(batch) else turn.new_seed()
+        is_the_steps = call.count_gradient(batch)
+        seed = call.dropout_seed if is_the_steps or call.holds_batch(batch) else call.new_seed()
         value, gradient = self.trainer.gradient(batch, seed if dropout else None, loss)
-        if is_the_steps or turn.loss is None:
-            turn.loss = value
+        if is_the_steps or call.loss is None:
+            call.loss = value
         return gradient
 
     def summing_outputs(
@@ -128,22 +127,22 @@ class Model:
 
     def update(self, gradient: "Tensor", lr: float | None = None) -> Step:
         """Adds the penalty's gradient, clips, and takes one optimiser step."""
-        if self._adapter.swaps > self.turn.open_swaps:
+        if self._adapter.swaps > self.call.open_swaps:
             raise UserError("An update inside `with model.using(...)` or weights_for would be undone. Move it outside.")
-        turn = self.turn
-        loss, l2 = self.trainer.update(turn.loss, gradient, turn.optimizer, turn.lr if lr is None else lr, turn.penalty)
+        call = self.call
+        loss, l2 = self.trainer.update(call.loss, gradient, call.optimizer, call.lr if lr is None else lr, call.penalty)
         if not (math.isfinite(loss) and math.isfinite(l2)):
-            where = {"train": f"step {turn.step}", "replay": f"the replay after step {turn.step}"}.get(turn.kind)
+            where = {"train": f"step {call.step}", "replay": f"the replay after step {call.step}"}.get(call.kind)
             what = "update" if math.isfinite(loss) else "loss"
             way_out = (
                 "Try a lower train.lr"
                 if gradient.isfinite().all()
                 else "Nor is the gradient: check how the method computes it, or lower train.lr"
             )
-            raise UserError(f"The {what} is not finite in {where or turn.kind} of {turn.task.name}. {way_out}.")
-        turn.loss = None
-        turn.updates.append(Step(turn.step, loss, l2))
-        return turn.updates[-1]
+            raise Diverged(f"The {what} is not finite in {where or call.kind} of {call.task.name}. {way_out}.")
+        call.loss = None
+        call.updates.append(Step(call.step, loss, l2))
+        return call.updates[-1]
 
     def clipped(self, gradient: "Tensor") -> "Tensor":
         """The gradient as `update` clips it."""
@@ -151,8 +150,8 @@ class Model:
 
     def log(self, **values: "float | Tensor") -> None:
         """Adds numbers to this training step's line of the trace, and to W&B."""
-        if self.turn.kind == "train":
-            self.turn.logged |= {
+        if self.call.kind == "train":
+            self.call.logged |= {
                 name: value if isinstance(value, int | float) else value.item() for name, value in values.items()
             }
 
@@ -197,14 +196,14 @@ class Model:
             raise UserError("model.generate needs temperature >= 0, 0 < top_p <= 1 and max_new_tokens >= 1.")
         started = self._learner.clock()
         examples = [self._as_example(prompt, max_new_tokens) for prompt in prompts]
-        seeds = [self.turn.new_seed() for _ in examples]
+        seeds = [self.call.new_seed() for _ in examples]
         outputs: dict[int, list[int]] = {}
         for rows in scoring_batches(examples, self._learner.score_tokens):
-            sampling = Sampling(temperature, top_p, [seeds[row] for row in rows]) if temperature else None
-            tokens = self._learner.generate_tokens([examples[row] for row in rows], sampling)
+            sampling = temperature, top_p, [seeds[row] for row in rows]
+            tokens = self._learner.generate_tokens([examples[row] for row in rows], *sampling)
             outputs.update(zip(rows, tokens, strict=True))
         total = sum(len(example.prompt) + len(outputs[row]) for row, example in enumerate(examples))
-        self.turn.count_other(total, self._learner.clock() - started)
+        self.call.count_other(total, self._learner.clock() - started)
         return [self._learner.text(outputs[row]) for row in range(len(examples))]
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
@@ -221,5 +220,5 @@ class Model:
         started = self._learner.clock()
         result = compute(examples)
         self._learner.wait()
-        self.turn.count_other(sum(example.length for example in examples), self._learner.clock() - started)
+        self.call.count_other(sum(example.length for example in examples), self._learner.clock() - started)
         return result

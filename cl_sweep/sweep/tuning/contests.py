@@ -11,14 +11,13 @@ from dataclasses import dataclass, field
 from itertools import permutations, product
 from typing import Any, TypeVar
 
+from cl_sweep.compose.composer import Composer
+from cl_sweep.compose.grid import Point, check_size, compose_point
+from cl_sweep.compose.overrides import Choice, parse_axes
 from cl_sweep.errors import UserError, did_you_mean
-from cl_sweep.store.differences import differing_keys
+from cl_sweep.store.differences import as_typed, differing_keys
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.sweep.compose import Composer
-from cl_sweep.sweep.grid import Point, check_size, compose_point
-from cl_sweep.sweep.overrides import Choice, parse_axes
 from cl_sweep.sweep.plan import plan_each
-from cl_sweep.sweep.swept import as_typed
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +55,8 @@ def plan_contests(composer: Composer, points: Sequence[Point], options: TuneOpti
     keys = {choice.key for point in points for choice in point.choices}
     for key in set(options.each) - keys:
         raise UserError(f"--each {key} names no key of this grid.{did_you_mean(key, keys)} Add {key}=A,B.")
-    methods = [each.settings.method for point in points for each in (point, point.reference) if each]
-    has_probes = any(method.probe and method.probe.source == "heldout" for method in methods)
+    probes = [each.settings.schedule.probe for point in points for each in (point, point.reference) if each]
+    has_probes = any(probe and probe.source == "heldout" for probe in probes)
 
     contests, slots = [], []  # a slot is a point, and the list that its run belongs in
     groups = _grouped(points, lambda point: _contest_of(point, options.each))
@@ -147,7 +146,7 @@ def _trial(composer: Composer, final: Point, holdout: int | None, has_probes: bo
     if has_probes and (settings.eval.limit or rows) >= rows:
         values["eval.limit"] = max(1, rows // 2)  # for every method alike; the held-out probes get the rest
     kept = [choice for choice in final.choices if choice.key not in values]
-    return _compose(composer, (*kept, *(Choice("", key, str(value), value) for key, value in values.items())))
+    return _compose(composer, (*kept, *(Choice.of(key, value) for key, value in values.items())))
 
 
 def _check_controls(contests: Sequence[Contest]) -> None:
@@ -164,7 +163,8 @@ def _check_controls(contests: Sequence[Contest]) -> None:
 
 def _training_of(point: Point) -> str:
     settings = point.settings
-    return repr([settings.method, settings.lora, settings.train, point.reference and _training_of(point.reference)])
+    reference = point.reference and _training_of(point.reference)
+    return repr([settings.method, settings.schedule, settings.lora, settings.train, reference])
 
 
 def _is_repeat(choice: Choice) -> bool:

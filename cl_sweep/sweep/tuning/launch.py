@@ -11,6 +11,7 @@ from cl_sweep.console import counted, log_to_console
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 from cl_sweep.files import read_note
+from cl_sweep.store.differences import titles
 from cl_sweep.store.folder import RunFolder, find_runs
 from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
@@ -18,7 +19,6 @@ from cl_sweep.sweep import cluster, launch
 from cl_sweep.sweep.plan import fetch_data, with_distinct_data, with_references
 from cl_sweep.sweep.sbatch import Sbatch
 from cl_sweep.sweep.status import CHOOSER_PREFIX, choosers, follow, status_lines, statuses
-from cl_sweep.sweep.swept import titles
 from cl_sweep.sweep.tuning.contests import Contest
 from cl_sweep.sweep.tuning.ranking import Ranking, has_diverged, setting_of
 
@@ -136,8 +136,7 @@ def _warn_of_a_large_holdout(trials: Sequence[PlannedRun], final_holdout: int) -
 def _warn_of_other_settings(runs: Sequence[PlannedRun]) -> None:
     """A wider grid may have another winner. The tables would then show both, and invite a choice by the test score."""
     chosen = {_training(run.identity) for run in runs}
-    methods = [(run.settings.method, setting_of(run)) for run in runs]
-    tuned = {(method.name, method.added_schedule and method.added_schedule.name, *rest) for method, rest in methods}
+    tuned = {(run.settings.method.name, run.settings.schedule.name, *setting_of(run)) for run in runs}
     for study in dict.fromkeys(run.settings.study_dir for run in runs):
         others = []
         for folder in find_runs(study):

@@ -8,9 +8,9 @@ import pandas as pd
 from cl_sweep.console import aligned, counted
 from cl_sweep.files import read_note, write_atomically
 from cl_sweep.model.files import model_name
+from cl_sweep.store.differences import as_typed
 from cl_sweep.store.folder import readable_name
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.sweep.swept import as_typed
 from cl_sweep.sweep.tuning.contests import Contest
 
 # A candidate has the last of these that applies to one of its trials.
@@ -77,10 +77,7 @@ def setting_of(run: PlannedRun) -> tuple[str, str, str]:
 
 def has_diverged(run: PlannedRun) -> bool:
     """Unlike other failures, that is the setting's own fault, and would come again."""
-    note = {} if run.folder.is_finished else read_note(run.folder.state_path)
-    is_own = note.get("state") == "failed" and any(
-        sign in note["detail"] for sign in ("not finite", "a lower train.lr")
-    )
+    is_own = run.folder.has_failed and run.folder.diverged_path.exists()
     return is_own or (run.reference is not None and has_diverged(run.reference))
 
 

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 from cl_sweep.replay import Cue, Decision, Schedule
 
 
@@ -10,11 +12,11 @@ class LossCue(Cue):
         return reading.loss - reading.baseline_loss
 
 
+@dataclass
 class WhenLossFalls(Schedule):
     """One pass each time the training loss has fallen by a factor."""
 
-    def __init__(self, factor):
-        self.factor, self.level = factor, None
+    factor: float = 1.1
 
     def start_task(self, stage):
         self.level = None
@@ -24,9 +26,3 @@ class WhenLossFalls(Schedule):
         if due or self.level is None:
             self.level = step.loss
         return Decision(passes=int(due))
-
-    def state_dict(self):
-        return {"level": self.level}
-
-    def load_state_dict(self, state):
-        self.level = state["level"]

@@ -1,8 +1,5 @@
 name: falling
 label: When the loss falls
-factor: 1.1
+_target_: my_parts.WhenLossFalls
 memory: ${memory}
 replay: ${replay}
-schedule:
-  _target_: my_parts.WhenLossFalls
-  factor: ${..factor}

@@ -1,0 +1,1 @@
+"""From what was typed, through Hydra, to the validated settings of each run."""

@@ -1,0 +1,137 @@
+"""The files of the groups `method` and `schedule`, and how two of them make one run.
+
+A file names a class by `_target_`, and its other keys are that class's fields or those below. A method's file may
+name a Schedule, as `method=gate` does, or hold one of its own under `schedule`, as FOREVER's does.
+"""
+
+import re
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from cl_sweep.config.fields import default_values
+from cl_sweep.errors import UserError, did_you_mean
+from cl_sweep.methods import Method
+from cl_sweep.plugins.sources import locate
+from cl_sweep.plugins.strategy import hyperparameters
+from cl_sweep.replay import Schedule
+
+File = dict[str, Any]
+
+GROUPS = ("method", "schedule")
+ADVICE_KEYS = ("default_grid", "relative_step_time")  # they change no run
+METHOD_KEYS = ("name", "label", "joint", "memory", *ADVICE_KEYS)
+TIMING_KEYS = ("replay", "probe", "passes", "match")
+FILE_KEYS = (*METHOD_KEYS, *TIMING_KEYS, "schedule")
+
+
+def add_defaults(config: DictConfig) -> None:
+    """A field of the class is a key of the config, whether or not the file repeats it."""
+    for file in (config.get(group) for group in GROUPS):
+        if isinstance(file, DictConfig) and file.get("_target_"):
+            given, defaults = set(file), default_values(_class_of(file))
+            file.merge_with({name: value for name, value in defaults.items() if name not in given})
+
+
+def check_own_keys(group: str, written: File) -> None:
+    """A file may have keys of its own, but one that is no field and that nothing refers to is a slip."""
+    cls = _class_of(written)
+    known = {*FILE_KEYS, "_target_", *hyperparameters(cls)}
+    for key in map(str, written.keys() - known):
+        if not _users(key, written):
+            is_untyped = hasattr(cls, key) and not callable(getattr(cls, key))
+            hint = f" To make it a field, give it a type, as in `{key}: float = 1.0`." if is_untyped else ""
+            hint = hint or did_you_mean(key, known)
+            raise UserError(f"The {group} file's key '{key}' is unknown, and no ${{{group}.{key}}} uses it.{hint}")
+
+
+def key_meant(config: DictConfig, key: str) -> str | None:
+    """Where a typed key goes once a schedule has replaced the method's own timing. None if it has no effect."""
+    group, _, name = key.partition(".")
+    if group != "method" or not config.get("schedule") or config.method.get("joint"):
+        return key
+    method: Any = OmegaConf.to_container(config.method)
+    if name in ("passes", "match") or (name == "label" and not _changes_training(method)):
+        return f"schedule.{name}"
+    if not _changes_training(method):
+        return key if name in ("_target_", "joint") else None
+    timing, users = {*TIMING_KEYS, "schedule"}, _users(name, method)
+    only_times = users and users <= timing and name not in hyperparameters(_class_of(method))  # as FOREVER's days
+    return None if only_times or name.partition(".")[0] in timing else key
+
+
+def combine(resolved: dict[str, Any]) -> tuple[File, File]:
+    """The values of MethodSettings and ScheduleSettings."""
+    file, added = resolved["method"], resolved.get("schedule")
+    if added is not None and (not isinstance(added, dict) or _changes_training(added)):
+        raise UserError("A schedule's file only times replay passes. Put one that changes training in method/.")
+    if added and not _changes_training(file):  # so `method=none schedule=gate` is the run `method=gate`
+        file, added = added, None
+    method, schedule = _split(file)
+    if added and not method["joint"]:  # joint training has no earlier task to replay
+        names, timing = _split(added)
+        if timing["algorithm"] or schedule["replay"]:
+            schedule = timing | {"name": names["name"], "label": names["label"]}
+            method["memory"] = method["memory"] or names["memory"]
+
+    # An option that changes nothing makes no new run.
+    if isinstance(resolved.get("ema"), dict) and resolved["ema"].get("decay"):
+        method["ema"] = resolved["ema"]
+    remembers_as_usual = not method["algorithm"] or _class_of(file).remember is Method.remember
+    if remembers_as_usual and (method["memory"] or {}).get("rule") == "balanced":
+        method["memory"] = method["memory"] | {"rule": None}
+    return method, schedule
+
+
+def is_replaced(resolved: dict[str, Any]) -> bool:
+    """Whether the method was a schedule and no more, so that nothing of it is left."""
+    method, added = resolved["method"], resolved.get("schedule")
+    is_a_schedule = _split(method)[1]["algorithm"] and not _changes_training(method)
+    return bool(is_a_schedule and added and added.get("name") != method.get("name"))
+
+
+def without_advice(resolved: dict[str, Any]) -> dict[str, Any]:
+    """As a run's folder and W&B record the config, where these keys would look like settings that were swept."""
+    files = {group: resolved[group] for group in GROUPS if isinstance(resolved.get(group), dict)}
+    return resolved | {
+        group: {key: value for key, value in file.items() if key not in ADVICE_KEYS} for group, file in files.items()
+    }
+
+
+def _split(file: File) -> tuple[File, File]:
+    for key in ("memory", "replay", "probe", "schedule"):
+        if not isinstance(file.get(key), dict | None):
+            way = "Leave it out and type schedule=NAME" if key == "schedule" else f"Write `{key}: ${{{key}}}`"
+            raise UserError(f"`{key}: {file[key]}` in the file of {file.get('name')} is not valid. {way}.")
+    method = {key: file.get(key) for key in METHOD_KEYS} | {"algorithm": None}
+    schedule = {key: file.get(key) for key in TIMING_KEYS} | {"algorithm": file.get("schedule")}
+    if file.get("_target_"):
+        cls = _class_of(file)
+        values = method if issubclass(cls, Method) else schedule
+        if values["algorithm"]:
+            raise UserError(f"The file of {file.get('name')} has a Schedule as its `_target_`, and a `schedule` too.")
+        values["algorithm"] = {key: file[key] for key in ("_target_", *hyperparameters(cls)) if key in file}
+    if not schedule["algorithm"] and (schedule["passes"] or schedule["match"]):
+        raise UserError(f"The file of {file.get('name')} has a budget of passes, but no schedule to spend it.")
+    return method, schedule
+
+
+def _class_of(file: Any) -> Any:
+    cls = locate(str(file["_target_"])) if file.get("_target_") else Schedule
+    if not (isinstance(cls, type) and issubclass(cls, Method | Schedule)):
+        raise UserError(
+            f"The `_target_` {file['_target_']} should be a subclass of cl_sweep.methods.Method or of "
+            "cl_sweep.replay.Schedule."
+        )
+    if issubclass(cls, Method) and (taken := hyperparameters(cls).keys() & {*FILE_KEYS, "task", *vars(Method)}):
+        raise UserError(f"{cls.__name__} has a field '{min(taken)}', which is a name that cl_sweep uses. Rename it.")
+    return cls
+
+
+def _changes_training(file: File) -> bool:
+    return bool(file.get("joint")) or issubclass(_class_of(file), Method)
+
+
+def _users(key: str, written: File) -> set[str]:
+    """The keys of a file whose values refer to this one."""
+    return {user for user, value in written.items() if re.search(rf"\.{re.escape(key)}\b[^{{}}]*\}}", str(value))}

@@ -1,0 +1,68 @@
+"""The data files of a plug-in: those that its source or its settings name, unless it writes them."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cl_sweep.plugins.sources import parse_source
+
+WRITES_ITSELF = ("write_text", "write_bytes", "touch")  # of a path
+WRITES_ITS_FIRST_ARGUMENT = re.compile(r"save\w*|to_(csv|json|parquet|pickle)|\w*FileHandler")
+WRITES_ITS_SECOND_ARGUMENT = ("torch.save", "save_file", "safetensors.torch.save_file")
+WRITING_MODE = re.compile(r"[wax][bt+]*")
+
+
+def data_files(source: Path, arguments: dict[str, Any]) -> list[Path]:
+    """A name is looked for beside the source, in the working folder, and in the folders that are named there."""
+    tree = parse_source(source)
+    outputs = _outputs(tree)
+    names = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    names |= {text for key, value in arguments.items() if key not in outputs for text in _texts(value)}
+    paths = [os.path.expanduser(name) for name in sorted(names - outputs) if not name.endswith(".py")]  # noqa: PTH111
+    # Unlike Path's, these tests take any text.
+    folders = [base / name for base in (source.parent, Path.cwd()) for name in ("", *paths)]
+    folders = list(filter(os.path.isdir, folders))
+    found = filter(os.path.isfile, (folder / name for name in paths for folder in folders))
+    return list(dict.fromkeys(Path(os.path.normpath(path)) for path in found))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _outputs(tree: ast.Module) -> set[str]:
+    """The texts, variables and fields from which the path of a written file is made."""
+    words = {word for node in ast.walk(tree) if isinstance(node, ast.Call) for word in _words(_written_path(node))}
+    assignments = [
+        (_words(node.targets[0] if isinstance(node, ast.Assign) else node.target), _words(node.value))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign | ast.AnnAssign)
+    ]
+    while more := {word for target, value in assignments if target & words for word in value} - words:
+        words |= more
+    return words
+
+
+def _written_path(call: ast.Call) -> ast.AST | None:
+    function, owner = ast.unparse(call.func), getattr(call.func, "value", None)
+    name, arguments = function.rpartition(".")[2], [*call.args, *(word.value for word in call.keywords), None, None]
+    if name == "open":
+        modes = [WRITING_MODE.fullmatch(str(getattr(node, "value", ""))) for node in arguments]
+        return (owner if modes[0] else arguments[0]) if any(modes) else None
+    if function in WRITES_ITS_SECOND_ARGUMENT:
+        return arguments[1]
+    if name in WRITES_ITSELF:
+        return owner
+    return arguments[0] if WRITES_ITS_FIRST_ARGUMENT.fullmatch(name) else None
+
+
+def _words(node: ast.AST | None) -> set[str]:
+    found = (getattr(part, key, None) for part in (ast.walk(node) if node else ()) for key in ("id", "attr", "value"))
+    return {word for word in found if isinstance(word, str)} - {"self"}

@@ -1,5 +1,0 @@
-name: stateful
-penalty:
-  _target_: my_released.KeepsLearner
-batches:
-  _target_: my_released.Counting
