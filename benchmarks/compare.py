@@ -34,20 +34,21 @@ class Timing:
 
 
 def compare(run: PlannedRun, train_batches: int, score_batches: int, score_batch_size: int, rounds: int) -> None:
-    _, tasks = encoded_tasks(run)
+    encoder, tasks = encoded_tasks(run)
+    tunings = (GROUPED,) if encoder.has_encoder else (GROUPED, PADDING_FREE)  # transformers cannot flatten for T5
     samples = {
         "train": [training_sample(task, run.settings.train.batch_size, train_batches) for task in tasks],
         "score": [scoring_sample(task, score_batch_size, score_batches) for task in tasks],
     }
     peak = matmul_peak(run)
-    training = _race(run, "train", (USUAL, GROUPED, PADDING_FREE, OURS), samples["train"] * rounds, score_batch_size)
+    training = _race(run, "train", (USUAL, *tunings, OURS), samples["train"] * rounds, score_batch_size)
     scoring = _race(run, "score", (USUAL, GROUPED, OURS), samples["score"] * rounds, score_batch_size)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         weights = worker.submit(trained_weights, run).result().clone()
     later = _race(run, "score", (USUAL, GROUPED, OURS), samples["score"] * rounds, score_batch_size, weights)
     peak = max(peak, matmul_peak(run))
 
-    tuned = min((GROUPED, PADDING_FREE), key=lambda name: training[name].total)
+    tuned = min(tunings, key=lambda name: training[name].total)
     columns = {"(a) usual": (USUAL, USUAL), "(b) tuned": (tuned, GROUPED), OURS: (OURS, OURS)}
     trained, scored = [training[name] for name, _ in columns.values()], [scoring[name] for _, name in columns.values()]
 
@@ -74,9 +75,7 @@ def compare(run: PlannedRun, train_batches: int, score_batches: int, score_batch
     rows = [["", *columns, "(a)/ours", "(b)/ours"]]
     rows += [[name, *(f"{x:.2f}" for x in (a, b, ours, a / ours, b / ours))] for name, (a, b, ours) in figures.items()]
     print("\n".join(aligned(rows)))
-    print(
-        f"(b) trains {tuned}: " + ", ".join(f"{name} {training[name].total:.1f} s" for name in (GROUPED, PADDING_FREE))
-    )
+    print(f"(b) trains {tuned}: " + ", ".join(f"{name} {training[name].total:.1f} s" for name in tunings))
     for phase, timings in (("train", trained), ("score", scored)):
         ours = timings[-1]
         for name, other in zip(("(a)", "(b)"), timings, strict=False):

@@ -22,6 +22,7 @@ from cl_sweep.data.encoding import Example
 from cl_sweep.model.build import build_learner
 from cl_sweep.model.device import choose_device, choose_precision
 from cl_sweep.model.loading import load_backbone, load_tokenizer
+from cl_sweep.model.targets import fit_targets
 from cl_sweep.store.planned import PlannedRun
 
 USUAL, GROUPED, PADDING_FREE, OURS = "usual", "grouped by length", "padding-free", "cl_sweep"
@@ -90,14 +91,22 @@ class UsualStack:
             torch.set_num_threads(run.settings.compute.threads)
         self.tokenizer = load_tokenizer(run.model_folder)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        backbone = load_backbone(run.model_folder, self.precision, self.device)
+        self.has_encoder = backbone.config.is_encoder_decoder
+        if self.has_encoder and not run.settings.train.backbone_dropout:  # or Trainer would do more work than we do
+            for layer in backbone.modules():
+                if isinstance(layer, torch.nn.Dropout):
+                    layer.p = 0
+                elif isinstance(getattr(layer, "dropout", None), float):
+                    layer.dropout = 0.0
         config = LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type="SEQ_2_SEQ_LM" if self.has_encoder else "CAUSAL_LM",
             r=lora.r,
             lora_alpha=lora.alpha,
             lora_dropout=lora.dropout,
-            target_modules=list(lora.targets),
+            target_modules=list(fit_targets(backbone, lora)),
         )
-        self.model = get_peft_model(load_backbone(run.model_folder, self.precision, self.device), config)
+        self.model = get_peft_model(backbone, config)
 
     def set_weights(self, weights: torch.Tensor) -> None:
         trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -107,7 +116,9 @@ class UsualStack:
         started, train, began = time.perf_counter(), self.settings.train, _Began()
         self.model.config.use_cache = False  # also what makes transformers keep flattened examples apart
         rows = [
-            {"input_ids": [*item.prompt, *item.answer], "labels": [*[-100] * len(item.prompt), *item.answer]}
+            {"input_ids": [*item.prompt], "labels": [*item.answer]}
+            if self.has_encoder
+            else {"input_ids": [*item.prompt, *item.answer], "labels": [*[-100] * len(item.prompt), *item.answer]}
             for item in (sample.grouped if self.name == GROUPED else sample.shuffled)
         ]
         collator = DataCollatorWithFlattening() if self.name == PADDING_FREE else DataCollatorForSeq2Seq(self.tokenizer)
@@ -144,14 +155,19 @@ class UsualStack:
 
     def _generate(self, batch: Sequence[Example]) -> list[str]:
         prompts = {"input_ids": [list(example.prompt) for example in batch]}
-        inputs: Any = self.tokenizer.pad(prompts, padding_side="left", return_tensors="pt").to(self.device)
+        inputs: Any = self.tokenizer.pad(
+            prompts, padding_side="right" if self.has_encoder else "left", return_tensors="pt"
+        ).to(self.device)
         tokens = self.model.generate(
             **inputs,
             do_sample=False,
+            decoder_start_token_id=getattr(self.model.config, "decoder_start_token_id", None),
             use_cache=True,
             max_new_tokens=batch[0].max_new_tokens,
             eos_token_id=self.tokenizer.eos_token_id,
             pad_token_id=self.tokenizer.pad_token_id,
         )
-        texts = self.tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        texts = self.tokenizer.batch_decode(
+            tokens[:, 1 if self.has_encoder else inputs["input_ids"].shape[1] :], skip_special_tokens=True
+        )
         return [text.strip() for text in texts]

@@ -29,9 +29,14 @@ def packed_flops(run: PlannedRun, samples: Sequence[Sample], backward: bool) -> 
     """Linear layers only, with each instruction once for 8 examples and the head at the gold answer's positions."""
     assert run.model_folder is not None
     config = load_config(run.model_folder)
-    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    body = config.num_hidden_layers * config.hidden_size * (attention + 3 * config.intermediate_size)
     examples = [example for sample in samples for example in sample.shuffled]
-    tokens = sum(example.length - 1 - example.shared * (1 - 1 / run.settings.train.batch_size) for example in examples)
     answers = sum(len(example.answer) for example in examples)
+    if config.is_encoder_decoder:
+        # A prompt's token meets the encoder and the decoder's keys and values, and an answer's the rest.
+        width = 6 * config.num_heads * config.d_kv + (2 + config.is_gated_act) * config.d_ff
+        body, tokens = config.num_layers * config.d_model * width, sum(example.length for example in examples)
+    else:
+        attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+        body = config.num_hidden_layers * config.hidden_size * (attention + 3 * config.intermediate_size)
+        tokens = sum(item.length - 1 - item.shared * (1 - 1 / run.settings.train.batch_size) for item in examples)
     return 2 * (1 + backward) * (body * tokens + config.hidden_size * config.vocab_size * answers)

@@ -1,9 +1,11 @@
 """TRACE, O-LoRA's recipe, and the settings that make a score comparable with another paper's."""
 
 import json
+from dataclasses import replace
 
 import pytest
-from helpers import hash_of, runner_for, settings_of, train_settings, write
+from helpers import hash_of, plan, runner_for, settings_of, stage, train_settings, write
+from torch.utils.data import DistributedSampler
 
 from cl_sweep.data.encoding import Encoder
 from cl_sweep.data.streams import Sources
@@ -87,7 +89,14 @@ def test_a_constant_learning_rate_keeps_its_warm_up():
 
 
 def test_o_loras_prompts(real_data, tokenizer):
-    tasks = load("stream=long_seq", "recipe=olora", "eval.split=dev", "eval.limit=1", "stream.orders=[[sst-2,copa]]")
+    tasks = load(
+        "stream=long_seq",
+        "data.template=olora",
+        "data.cut=right",
+        "eval.split=dev",
+        "eval.limit=1",
+        "stream.orders=[[sst-2,copa]]",
+    )
     sst, copa = tasks.values()
     question = "What is the sentiment of the following paragraph? Choose one from the option."
     head = f"Task:SC\nDataset:SST-2\n{question}\nOption: Good, Bad \n"
@@ -128,3 +137,39 @@ def test_each_of_these_settings_makes_another_run():
     settings += " train.lr_schedule=constant lora.layers=1 eval.matrix=all seed=42"
     assert len({hash_of(setting) for setting in settings.split()}) == 9
     assert hash_of("checkpoint.keep_adapters=true", "compute.gradient_checkpointing=true") == hash_of()
+
+
+def test_oloras_own_runs_have_its_rows_batches_and_prompts(real_data, tokenizer):
+    runs = plan("experiment=reproduce_olora", "stream=olora", "recipe=olora", "eval.split=dev", "eval.limit=2")
+    assert [run.settings.train_for("mnli").epochs for run in runs] == [2, 1, 1]
+    assert len({run.first_task_stem for run in runs}) == 1
+    settings = runs[0].settings
+    yelp, amazon, mnli = Sources().load(settings, runs[0].checksums)
+    assert [len(task.train) for task in (yelp, amazon, mnli)] == [5000, 5000, 3000]
+
+    rows = json.loads((settings.data.cache / "data" / runs[0].checksums["yelp"]["train"]).read_bytes())
+    task = replace(stage(seed=42), examples=yelp.train, train=settings.train)
+    for device in (0, 7):
+        order = list(DistributedSampler(rows, num_replicas=8, rank=device, seed=42))
+        ours = [row.input for step in range(1, task.steps + 1) for row in task.batch(step)[device::8]]
+        assert task.steps == 79 and ours == [rows[at]["sentence"] for at in order]
+
+    whole = (
+        "Task:SC\nDataset:yelp\nWhat is the sentiment of the following paragraph? Choose one from the option.\n"
+        "Option: very negative, negative, neutral, positive, very positive \n{}\nAnswer:"
+    )
+    some = Encoder(tokenizer, 512, 8, None).encode_task(replace(yelp, train=yelp.train[:40])).train
+    assert [list(item.prompt) for item in some] == [
+        tokenizer(whole.format(row["sentence"])).input_ids[:512] for row in rows[:40]
+    ]
+    assert {item.tokens_cut > 0 for item in some} == {False, True}
+
+
+def test_oloras_unlabelled_test_rows_stay(real_data):
+    mnli = load("stream=olora", "recipe=olora", "stream.orders=[[mnli]]")["mnli"]
+    assert (len(mnli.scored), sum(row.references == ("-",) for row in mnli.scored), len(mnli.labels)) == (7600, 131, 3)
+
+
+def test_torchs_order_lets_a_first_task_be_shared(study):
+    none, inclora = study.sweep("method=none,inclora", "train.shuffle=torch", "train.loss_shards=2")[::-1]
+    assert inclora.reused and inclora.losses[:8] == none.losses[:8] != study.run("method=none").losses[:8]

@@ -63,6 +63,41 @@ def test_q_and_v_of_all_three_attentions_are_adapted_and_their_masks_survive_a_s
     assert gradient(whole, mixed_batch(), seed=1)[0] != gradient(whole, mixed_batch())[0]
 
 
+@pytest.mark.parametrize("setting", ["compute.gradient_checkpointing=true", "lora.layers=1"])
+def test_the_fast_path_has_the_plain_ones_masks_and_probes(t5, setting):
+    fast, plain = (learner_for(t5, "lora.dropout=0.3", setting, f"compute.path={path}") for path in ("auto", "plain"))
+    batch = mixed_batch()
+    assert (fast.engine.name, plain.engine.name) == ("fast encoder-decoder", "encoder-decoder")
+    assert_same(gradient(fast, batch), gradient(plain, batch))
+    for ours, theirs in [
+        (fast.features(batch), plain.features(batch)),
+        (fast.probe(batch, False)[:2], plain.probe(batch, False)[:2]),
+    ]:
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_the_backbones_dropout_is_seeded_acts_in_training_only_and_survives_checkpointing(t5, path):
+    settings, batch = ("lora.dropout=0", f"compute.path={path}"), mixed_batch(3)
+    without = learner_for(t5, *settings)
+    dropping, recomputing = (
+        learner_for(t5, *settings, "train.backbone_dropout=true", f"compute.gradient_checkpointing={flag}")
+        for flag in ("false", "true")
+    )
+    state = torch.get_rng_state()
+    assert_same(gradient(dropping, batch), gradient(recomputing, batch))
+    assert len({gradient(dropping, batch, seed=seed)[0] for seed in (1, 1, 2)} | {gradient(without, batch)[0]}) == 3
+    assert dropping.losses(batch).equal(without.losses(batch)) and torch.get_rng_state().equal(state)
+
+
+def test_a_sharded_loss_is_the_mean_of_the_devices_means_however_the_batch_is_split(t5):
+    whole, batch = learner_for(t5, "lora.dropout=0"), mixed_batch()
+    losses, gradients = zip(*(gradient(whole, batch[device::2]) for device in range(2)), strict=True)
+    sharded = learner_for(t5, "lora.dropout=0", "train.loss_shards=2", "compute.micro_batch_size=3")
+    assert_same(gradient(sharded, batch), (sum(losses) / 2, sum(gradients) / 2))
+    assert gradient(whole, batch)[0] != pytest.approx(sum(losses) / 2, abs=1e-4)
+
+
 def test_the_prompt_ends_in_eos_and_the_answer_stands_alone(t5):
     settings, tokenizer = settings_of("data.max_input_tokens=99"), load_tokenizer(t5)
     task = Sources().load(settings, Sources().checksums(settings))[0]
@@ -86,7 +121,7 @@ def test_the_methods_and_cues_run(t5, study):
         "train.warmup_steps=0",
     )
     runs = study.sweep(f"model.path={t5}", f"method={USING_THE_MODEL}", *small, "method.input_characters=8")
-    assert len(runs) == 11 and all(run.result["provenance"]["path"] == "encoder-decoder" for run in runs)
+    assert len(runs) == 11 and all(run.result["provenance"]["path"] == "fast encoder-decoder" for run in runs)
     [gate, ssr] = [run for run in runs if run.result["method"] in ("gate", "ssr")]
     assert not any("memory is empty" in warning for warning in ssr.result["warnings"])
     assert any(step.get("cue_kl", 0) > 0 and "cue_perf" in step for step in gate.steps)

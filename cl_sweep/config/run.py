@@ -71,7 +71,7 @@ class DataSettings:
     holdout: Whole
     # Null is the stream's own.
     template: Annotated[str, AfterValidator(_template)] | None = None
-    cut: Literal["middle", "left", "right"] | None = None
+    cut: Literal["middle", "left", "right", "prompt"] | None = None
 
     @property
     def cache(self) -> Path:
@@ -89,6 +89,10 @@ class TrainSettings:
     clip: Positive
     lr_schedule: Literal["linear", "constant"] = "linear"
     beta2: Annotated[NonNegative, Field(lt=1)] = 0.999
+    # These three follow a protocol that was run with transformers' Trainer on several GPUs.
+    backbone_dropout: bool = False
+    loss_shards: Count = 1  # the loss is the mean of so many devices' means
+    shuffle: Literal["own", "torch"] = "own"  # torch: DistributedSampler's order of the file's rows
 
     def lr_at(self, step: int, steps: int) -> float:
         """Linear warm-up and decay as transformers counts them: step 1 of a warm-up has a learning rate of 0."""

@@ -56,7 +56,7 @@ class OwnTaskSettings(ReadingSettings):
 @settings
 class StreamSettings:
     name: str
-    source: Literal["long_sequence", "superni", "trace", "demo", "files"]
+    source: Literal["long_sequence", "olora", "superni", "trace", "demo", "files"]
     tasks: dict[str, OwnTaskSettings] = Field(default_factory=dict)
     orders: Annotated[tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...], Field(min_length=1)]
     held_out: Names | None = None  # evaluated, and never trained on

@@ -24,6 +24,22 @@ def _epoch_order(size: int, key: tuple[int | str, ...]) -> list[int]:
     return shuffled(range(size), *key)
 
 
+def nth_torch_batch(examples: Sequence[Example], batch_size: int, index: int, seed: int) -> list[Example]:
+    """The same in the order of torch's DistributedSampler, with the rows of all devices together."""
+    epoch, within = divmod(index, count_steps(len(examples), batch_size, epochs=1))
+    order = _torch_order(len(examples), seed + epoch)
+    return [examples[row] for row in order[within * batch_size : (within + 1) * batch_size]]
+
+
+@lru_cache(maxsize=4)
+def _torch_order(size: int, seed: int) -> list[int]:
+    import torch
+
+    # A shared first task asks for its batches while torch refuses all work.
+    with torch._C.DisableTorchFunction():
+        return torch.randperm(size, generator=torch.Generator().manual_seed(seed)).tolist()
+
+
 def scoring_batches(examples: Sequence[Example], token_budget: int) -> list[list[int]]:
     """Row numbers, longest prompts first, in batches whose padded cache stays within the budget."""
     batches: list[list[int]] = []

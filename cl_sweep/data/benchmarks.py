@@ -17,10 +17,13 @@ CATALOGUE = tomllib.loads(files("cl_sweep.data").joinpath("benchmark_files.toml"
 PATHS = {
     "long_sequence": "WoodScene/AimMerging/5bf254169a2ead4dff12978ab07b2357f0966ab7/data_longsequence/"
     "{split}/{task}_T5",
+    "olora": "cmnfriend/O-LoRA/07117e1fc4a5f5ad9308a815a42cee8f46502dc8/CL_Benchmark/{task}/{split}",
     "superni": "circle-hit/SAPT/52a52b920324c656bdb6dac08e43dc600ba22f21/CL_Benchmark/SuperNI/{task}/{split}",
     "trace": "Artificer-AI-Lab/MoRAM/aaa51d8ec67171e1bc5e1a1168351588561256c4/TRACE/data/LLM-CL-Benchmark/"
     "LLM-CL-Benchmark_500/{task}/{split}",
 }
+# The source and the file of a split that has none of its own name.
+OTHER_FILES = {("trace", "dev"): ("trace", "eval"), ("olora", "dev"): ("long_sequence", "test")}
 LABEL_TASKS = ("task363", "task875", "task1687", "C-STANCE", "FOMC")  # and all of the long sequence and the demo
 
 
@@ -41,7 +44,7 @@ def load(settings: RunSettings, name: str) -> TextTask:
         if left_out := len(rows) - len(splits[split]):
             notes.append(f"{name} leaves out {left_out} rows of {split} with no answer")
     train, scored = splits.get("train", []), splits.get(settings.eval.split, [])
-    has_labels = source in ("long_sequence", "demo") or name in LABEL_TASKS
+    has_labels = source in ("long_sequence", "olora", "demo") or name in LABEL_TASKS
     labels = tuple(sorted({row.references[0] for row in train or scored})) if has_labels else ()
     task = TextTask(name, instruction, "exact_match" if labels else "rouge_l", labels, tuple(notes))
     if source == "trace":  # a prompt ends in its own cue, and code has to keep its last lines
@@ -54,12 +57,19 @@ def load(settings: RunSettings, name: str) -> TextTask:
 
 def _read(settings: RunSettings, task: str, split: str) -> tuple[str, list[TextExample]]:
     """The instruction and the rows. A row without an answer has no references."""
-    source, entry = settings.stream.source, CATALOGUE[settings.stream.source][task]
-    file = "eval" if (source, split) == ("trace", "dev") else split
-    path = PATHS[source].format(task=entry.get("folder", task), split=file) + ".json"
+    checksum = CATALOGUE[settings.stream.source][task][split]
+    source, file = OTHER_FILES.get((settings.stream.source, split), (settings.stream.source, split))
+    path = PATHS[source].format(task=CATALOGUE[source][task].get("folder", task), split=file) + ".json"
     ways_out = {"test": ", or evaluate on eval.split=dev", "train": f", or add 'stream.held_out=[{task}]'"}
-    content = fetch(path, entry[split], settings.data.mirror, settings.data.cache, ways_out.get(split, ""))
-    return {"long_sequence": _long_sequence, "superni": _superni, "trace": _trace}[source](task, json.loads(content))
+    content = fetch(path, checksum, settings.data.mirror, settings.data.cache, ways_out.get(split, ""))
+    readers = {"long_sequence": _long_sequence, "olora": _olora, "superni": _superni, "trace": _trace}
+    return readers[source](task, json.loads(content))
+
+
+def _olora(task: str, document: Any) -> tuple[str, list[TextExample]]:
+    """MNLI's test rows without a label stay, and count as wrong, as they do for the authors."""
+    rows = [TextExample(f"{task}-{at}", row["sentence"], (row["label"],)) for at, row in enumerate(document, 1)]
+    return CATALOGUE["olora"][task]["instruction"], rows
 
 
 def _long_sequence(task: str, document: Any) -> tuple[str, list[TextExample]]:

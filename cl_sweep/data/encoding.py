@@ -196,6 +196,8 @@ class Encoder:
     def _places_to_cut(self, prompt: Prompt, tokens: Sequence[Token], where: str) -> set[int]:
         """A row's own texts share the limit. A token that reaches outside them belongs to the template, which stays."""
         limit = self.max_input_tokens
+        if where == "prompt":  # as a tokenizer truncates, template and all
+            return set(range(max(0, limit - len(self.opening) - len(self.closing)), len(tokens)))
         inside = [at for a, b in prompt.own for at, (_, start, end) in enumerate(tokens) if a <= start and end <= b]
         kept_before = {"left": 0, "middle": (limit + 1) // 2, "right": limit}[where]
         return set(inside[kept_before : kept_before + max(0, len(inside) - limit)])

@@ -70,13 +70,14 @@ class Selection:
     holdout: int
     eval_limit: int | None
     scores_holdout: bool = False
+    in_file_order: bool = False
 
     @staticmethod
     def of(settings: RunSettings, task: str) -> "Selection":
         if task in settings.held_out:
             return Selection(train_limit=0, holdout=0, eval_limit=settings.eval.limit)
-        scores_holdout = settings.eval.split == "holdout"
-        return Selection(settings.train.limit, settings.data.holdout, settings.eval.limit, scores_holdout)
+        limits = settings.train.limit, settings.data.holdout, settings.eval.limit
+        return Selection(*limits, settings.eval.split == "holdout", settings.train.shuffle == "torch")
 
 
 def train_order(name: str, rows: int) -> list[int]:
@@ -96,7 +97,8 @@ def select_rows(
         raise UserError(f"data.holdout={selection.holdout} takes all {len(train)} rows of {task.name}. Lower it.")
     order, limit = train_order(task.name, len(train)), selection.eval_limit
     holdout = set(order[len(order) - selection.holdout :]) if holdout is None else holdout
-    trained = tuple(train[at] for at in order if at not in holdout)[: selection.train_limit]
+    rows = [at for at in order if at not in holdout][: selection.train_limit]
+    trained = tuple(train[at] for at in (sorted(rows) if selection.in_file_order else rows))
     aside = tuple(train[at] for at in order if at in holdout)
     if selection.scores_holdout:
         # No row is both scored and a probe, or a method that reads its probes would see what it is judged on.

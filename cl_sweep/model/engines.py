@@ -56,7 +56,7 @@ class PlainEngine:
         # transformers' own switch acts in training mode only, which would turn the backbone's dropout on.
         for block in self.model.modules():
             if compute.gradient_checkpointing and isinstance(block, GradientCheckpointingLayer):
-                block.forward = partial(recomputed, partial(type(block).forward, block))
+                block.forward = partial(_recomputed_block, block)
 
     def layout(self, batch: Batch) -> Layout:
         return self._padded(teacher_forced(batch))
@@ -141,15 +141,24 @@ class Seq2SeqEngine(PlainEngine):
     name = "encoder-decoder"
 
     def layout(self, batch: Batch) -> Layout:
-        answers = self._padded([(self.model.config.decoder_start_token_id, *example.answer[:-1]) for example in batch])
-        return replace(answers, source=self._padded([example.prompt for example in batch]))
+        return self._both_padded(batch)
 
     def _prompts(self, batch: Batch) -> Layout:
-        return self.layout([replace(example, answer=()) for example in batch])
+        return self._both_padded([replace(example, answer=()) for example in batch])
+
+    def _both_padded(self, batch: Batch) -> Layout:
+        return replace(self._padded(self._decoder_inputs(batch)), source=self._padded([it.prompt for it in batch]))
+
+    def _decoder_inputs(self, batch: Batch) -> list[tuple[int, ...]]:
+        return [(self.model.config.decoder_start_token_id, *example.answer[:-1]) for example in batch]
 
 
-def recomputed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    """Gradient checkpointing. The dropout masks are given, so no random state has to be kept."""
+def _recomputed_block(block: Any, *inputs: Any, **options: Any) -> Any:
+    return recomputed(partial(type(block).forward, block), *inputs, has_dropout=block.training, **options)
+
+
+def recomputed(forward: Callable[..., Any], *inputs: Any, has_dropout: bool = False, **options: Any) -> Any:
+    """Gradient checkpointing. The adapter's masks are given, so only the backbone's own dropout needs random state."""
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
-    return checkpoint(partial(forward, **options), *inputs, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(partial(forward, **options), *inputs, use_reentrant=False, preserve_rng_state=has_dropout)

@@ -20,9 +20,10 @@ from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.device import gpu_kernels
 from cl_sweep.model.engines import Outputs, PlainEngine, Seq2SeqEngine, greedy, sampler
 from cl_sweep.model.fast.engine import PackedEngine, why_plain
-from cl_sweep.model.fast.kernels import Kernels
+from cl_sweep.model.fast.t5 import PackedT5Engine
 from cl_sweep.model.layout import Batch, Layout, by_example, pack, teacher_forced, to_device
 from cl_sweep.model.loading import DTYPES
+from cl_sweep.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +61,11 @@ class Learner:
 
         model = adapter.model.get_base_model()
         self.precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
-        self.why_plain = why_plain(compute, model.config)
-        plain = Seq2SeqEngine if model.config.is_encoder_decoder else PlainEngine
-        self.engine = (plain if self.why_plain else PackedEngine)(adapter, tokenizer.eos_token_id, compute)
-        if model.config.is_encoder_decoder and compute.path == "auto":
-            Kernels(model).install(model)
+        self.why_plain = why_plain(compute, train, model.config)
+        plain, fast = (
+            (Seq2SeqEngine, PackedT5Engine) if model.config.is_encoder_decoder else (PlainEngine, PackedEngine)
+        )
+        self.engine = (plain if self.why_plain else fast)(adapter, tokenizer.eos_token_id, compute)
 
     @property
     def weights(self) -> Tensor:
@@ -107,6 +108,7 @@ class Learner:
     def gradient(self, batch: Batch, dropout_seed: int | None, loss: TokenLoss | None = None) -> tuple[Tensor, Tensor]:
         """The mean loss over all answer tokens and its gradient, however the batch is split."""
         target_count = sum(len(example.answer) for example in batch)
+        weights = _shard_weights(batch, self.train.loss_shards) if self.train.loss_shards > 1 else None
 
         def backward(part: Batch, rows: range) -> Tensor:
             if rows.start == 0:  # also where the batch starts over in smaller parts
@@ -115,15 +117,18 @@ class Learner:
             layout = self.engine.layout(part)
             if dropout_seed is not None and self.adapter.masks.rate:
                 self._draw_masks(dropout_seed, batch, rows, layout)
-            with self._watching(layout):
+            with self._watching(layout), self._backbone_dropout(dropout_seed, rows):
                 logits = self.engine.answer_logits(part, layout).float()
             if loss is None:
-                total = cross_entropy(logits, self._targets(part), reduction="sum")
+                losses = cross_entropy(logits, self._targets(part), reduction="sum" if weights is None else "none")
             else:
                 with self.adapter.pass_set_aside():  # `loss` may make a pass of its own
-                    total = _sum_of(loss, logits, part)
-            share = total / target_count
-            share.backward()
+                    losses = _token_losses(loss, logits, part)
+            if weights is not None:
+                losses = losses * to_device(np.concatenate(weights[rows.start : rows.stop]), self.device)
+            share = losses.sum() / target_count
+            with self._backbone_dropout(dropout_seed, rows):  # for gradient checkpointing
+                share.backward()
             return share.detach()
 
         try:
@@ -302,6 +307,20 @@ class Learner:
                 self.fitting[kind] = size * longest
                 log.info("Out of memory: taking %d examples of this length at a time from now on", size)
 
+    @contextmanager
+    def _backbone_dropout(self, seed: int | None, rows: range) -> Iterator[None]:
+        """It draws from torch's generator, so its masks depend on the path and on how a batch is split."""
+        if seed is None or not self.train.backbone_dropout:
+            yield
+            return
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(derive_seed(seed, "backbone", rows.start))
+            self.adapter.model.train()
+            try:
+                yield
+            finally:
+                self.adapter.model.eval()
+
     def _draw_masks(self, seed: int, batch: Batch, rows: range, layout: Layout) -> None:
         """Dropout is drawn for the whole batch as the fast path packs it, so no engine and no split changes it."""
         whole = pack(teacher_forced(batch), [example.shared for example in batch]).padded(self.device)
@@ -319,7 +338,7 @@ class Learner:
         self.adapter.masks.draw(seed, count, places)
 
 
-def _sum_of(loss: TokenLoss, logits: Tensor, batch: Batch) -> Tensor:
+def _token_losses(loss: TokenLoss, logits: Tensor, batch: Batch) -> Tensor:
     per_token = list(map(loss, by_example(logits, batch), batch))
     # A single number could be a sum or a mean, which weigh examples differently.
     if [getattr(values, "shape", None) for values in per_token] != [(len(example.answer),) for example in batch]:
@@ -327,4 +346,12 @@ def _sum_of(loss: TokenLoss, logits: Tensor, batch: Batch) -> Tensor:
             "The `loss` of model.gradient should return a tensor with one number for each answer token. "
             "Reduce over the vocabulary only, as in .mean(-1)."
         )
-    return torch.cat(per_token).sum()
+    return torch.cat(per_token)
+
+
+def _shard_weights(batch: Batch, shards: int) -> list[np.ndarray]:
+    """For each answer token, what makes the batch's mean that of the means of so many devices, dealt rows in turn."""
+    lengths = np.array([len(example.answer) for example in batch])
+    shard = np.arange(len(batch)) % shards
+    tokens = np.bincount(shard, lengths)
+    return [np.full(length, tokens.mean() / tokens[at], np.float32) for length, at in zip(lengths, shard, strict=True)]

@@ -51,7 +51,12 @@ class PlannedRun:
     @property
     def first_task_stem(self) -> Path:
         """The same for runs whose plain first task is the same work. The machine completes the file's name."""
-        first = {"tasks": self.identity["tasks"][:1], "method": None, "compute": asdict(self.settings.compute)}
+        first: dict[str, Any] = {
+            "tasks": self.identity["tasks"][:1],
+            "method": None,
+            "compute": asdict(self.settings.compute),
+        }
+        first["train"] = self.identity["train"] | {"epochs": self.settings.train_for(self.settings.tasks[0]).epochs}
         return self.settings.study_dir / ".first_tasks" / digest([self.identity | first, code_version()])
 
     def write_config(self) -> None:

@@ -25,7 +25,7 @@ from cl_sweep.findings import Finding, tried
 from cl_sweep.model.build import build_learner
 from cl_sweep.model.device import choose_device, driver_and_build, unused_gpu_warning
 from cl_sweep.model.fast.comparison import Comparison
-from cl_sweep.model.fast.engine import why_plain
+from cl_sweep.model.fast.engine import PackedEngine, why_plain
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.store.planned import PlannedRun
@@ -69,7 +69,7 @@ def findings(runs: Sequence[PlannedRun], timing_path: Path | None) -> Iterator[F
         yield tried("fast path", trial.compare_paths)
         yield tried("memory", trial.try_largest_batches)
         yield tried("speed", partial(trial.try_speed, timing_path))
-        if trial.learner.device.type == "cuda" and not trial.learner.why_plain:
+        if trial.learner.device.type == "cuda" and isinstance(trial.learner.engine, PackedEngine):
             yield tried("CUDA graphs", trial.describe_graphs)
 
 
@@ -107,7 +107,7 @@ class Trial:
     def compare_paths(self) -> str | Finding:
         """Goes from the plain path to that of the runs, which puts its own kernels into the model."""
         plain, compute = self.learner, self.run.settings.compute
-        if reason := why_plain(compute, plain.adapter.model.config):
+        if reason := why_plain(compute, plain.train, plain.adapter.model.config):
             return Finding("note", f"not used, so the runs are slower: {reason}")
         # Short ones, since the plain path keeps logits for every token.
         short = sorted(self.tasks[0].train[: 4 * COMPARED_EXAMPLES], key=lambda row: row.length)

@@ -1,5 +1,5 @@
 # @package _global_
-# O-LoRA's protocol, for model=t5_large. docs/protocol.md lists the departures.
+# O-LoRA's protocol as its authors ran it, for model=t5_large.
 defaults:
   - paper
   - _self_
@@ -9,7 +9,8 @@ lora:
   dropout: 0.1
 data:
   template: olora
-  cut: right
+  cut: prompt
+  max_input_tokens: 512
 train:
   limit: null
   epochs: 1
@@ -17,6 +18,9 @@ train:
   lr: 1.0e-3
   lr_schedule: constant
   warmup_steps: 0
+  backbone_dropout: true
+  loss_shards: 8
+  shuffle: torch
 eval:
   max_new_tokens: 50
   fit_answers: false

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from cl_sweep.config.run import TrainSettings
-from cl_sweep.data.batches import count_steps, nth_batch
+from cl_sweep.data.batches import count_steps, nth_batch, nth_torch_batch
 from cl_sweep.data.encoding import Example
 from cl_sweep.seeds import derive_seed
 
@@ -34,6 +34,8 @@ class Task:
 
     def batch(self, step: int) -> list[Example]:
         """The usual batch of a step (from 1): the examples are shuffled anew for each epoch."""
+        if self.train.shuffle == "torch":
+            return nth_torch_batch(self.examples, self.train.batch_size, step - 1, self.seed)
         return nth_batch(self.examples, self.train.batch_size, step - 1, self.seed, "batches", self.name)
 
     def random(self, *purpose: int | str) -> Random:

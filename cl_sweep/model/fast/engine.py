@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl_sweep.config.run import ComputeSettings
+from cl_sweep.config.run import ComputeSettings, TrainSettings
 from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.engines import Chooser, Outputs, PlainEngine, greedy
 from cl_sweep.model.fast.attention import choose_attention
@@ -23,16 +23,20 @@ from cl_sweep.model.layout import MAX_GRAPHED_TOKENS, Batch, Layout, by_example,
 KEPT_CACHE_BYTES = {"cpu": 0, "cuda": 2**30}
 
 
-def why_plain(compute: ComputeSettings, config: Any) -> str | None:
+def why_plain(compute: ComputeSettings, train: TrainSettings, config: Any) -> str | None:
     """Why the fast path is not taken, or None if it is."""
     if compute.path == "plain":
         return "compute.path=plain"
+    if config.model_type in ("t5", "mt5"):
+        return None
     if config.model_type not in ("llama", "mistral", "qwen2", "qwen3"):
-        return f"the fast path serves Llama, Mistral, Qwen2 and Qwen3, and this is {config.model_type}"
+        return f"the fast path serves Llama, Mistral, Qwen2, Qwen3 and T5, and this is {config.model_type}"
     if len(set(getattr(config, "layer_types", None) or ())) > 1:
         return "only some of the model's layers attend through a sliding window"
     if config.rope_parameters["rope_type"] not in ("default", "linear", "llama3", "yarn"):
         return "the model's position encoding depends on the length of the batch"
+    if train.backbone_dropout and config.attention_dropout:
+        return "the model's attention has dropout"
     if config.hidden_act != "silu":
         return f"the model's activation is {config.hidden_act}"
     if getattr(getattr(config, "quantization_config", None), "quant_method", "bitsandbytes") != "bitsandbytes":

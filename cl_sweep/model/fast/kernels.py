@@ -1,5 +1,6 @@
 """The frozen backbone's matrix products, RMSNorm and SwiGLU, each by the quickest kernel for the device."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +14,8 @@ MIN_WEIGHTS = 100_000
 USUAL_TOKENS = 384
 # Arranged weights are more copies, so only a small model has them.
 MAX_ARRANGED_WEIGHTS = 250_000_000
+# Without AVX-512, torch's own fp32 product is up to a quarter quicker for T5's layers from so many tokens on.
+MANY_TOKENS = 256
 # They are private to torch. Where one is missing, the products are torch's usual ones.
 OPERATIONS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 
@@ -32,11 +35,13 @@ class Kernels:
         # Where a processor has no bf16 product, the library's emulation is far slower than widening to fp32.
         self.dtype = torch.float32 if self.uses_onednn and not multiplies_bf16() else model.dtype
         self.has_room = model.num_parameters() <= MAX_ARRANGED_WEIGHTS
+        is_t5_on_avx2 = model.config.is_encoder_decoder and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        self.max_tokens = MANY_TOKENS if is_t5_on_avx2 and model.dtype == torch.float32 else math.inf
 
     def product(self, weight: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
         """From x, and a residual if there is one, to residual + x Wᵀ + bias."""
         if self.uses_onednn and weight.numel() >= MIN_WEIGHTS:
-            return OneDnnProduct(weight, bias, self.dtype, self.has_room)
+            return OneDnnProduct(weight, bias, self.dtype, self.has_room, self.max_tokens)
         return partial(_torch_product, weight, bias)
 
     def install(self, model: Any) -> None:
@@ -55,10 +60,15 @@ def _torch_product(weight: Tensor, bias: Tensor | None, x: Tensor, residual: Ten
 class OneDnnProduct:
     """The operator that torch.compile's CPU code calls. Eager torch uses MKL, which is slower on AMD processors."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, has_room: bool) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, has_room: bool, max_tokens: float = math.inf
+    ) -> None:
         self.weight, self.bias, self.dtype, self.has_room = weight, bias, dtype, has_room
+        self.max_tokens = max_tokens
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if residual is None and x.shape[:-1].numel() > self.max_tokens:
+            return nn.functional.linear(x, self.weight, self.bias)
         output = _FrozenLinear.apply(x, self) if x.requires_grad else self.multiply(x, self.forwards, self.bias)
         return output if residual is None else output.add_(residual)
 
