@@ -177,7 +177,9 @@ def test_one_bad_run_stops_a_sweep_before_it_starts(study, capsys):
         ("mine", "name: m\nschedul: {_target_: cl_sweep.replay.LastStep}", "Did you mean 'schedule'"),
         ("mine", "name: m\nmemory: ${memory}\nreplay: ${replay}\nschedule: {_target_: my_nothing.X}", "Cannot import"),
         ("mine", "name: m\npenalty: {_target_: cl_sweep.replay.KlCue}", "'penalty' is unknown"),
-        ("mine", "defaults: [uniform, _self_]\n_target_: cl_sweep.methods.lwf.Lwf", "no schedule to spend it"),
+        ("mine", "defaults: [uniform, _self_]\n_target_: cl_sweep.methods.lwf.Lwf", "type schedule=NAME"),
+        ("mine", "defaults: [olora, uniform, _self_]", "type schedule=NAME"),
+        ("mine", "name: m\npasses: 3", "no schedule to spend it"),
         ("mine", "defaults: [end, _self_]\nschedule: {_target_: cl_sweep.replay.LastStep}", "and a `schedule` too"),
     ],
 )

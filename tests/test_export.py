@@ -167,3 +167,9 @@ def test_warnings_are_exported_without_text_or_paths(tmp_path, warning, public):
     [result], [trace] = (by_name.values() for by_name in exported(tmp_path / "public"))
     assert result["warnings"] == [json.loads(trace)["message"]] == [(public or warning).replace("{}", "(withheld)")]
     assert "secret" not in json.dumps(result)
+
+
+def test_an_export_can_be_named_by_its_file(private, tmp_path):
+    export(private / "default", tmp_path / "first")
+    export(tmp_path / "first" / "results.jsonl", tmp_path / "second")
+    assert files(tmp_path / "second") == files(tmp_path / "first")

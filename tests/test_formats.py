@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, as_released, hash_of, refusal, write
+from helpers import ROOT, as_released, hash_of, plan, refusal, write, write_plugin
 from interruptions import stopping_at
 
+import cl_sweep
 from cl_sweep.cli import main
 from cl_sweep.store.folder import FORMAT_VERSION
+from cl_sweep.store.migrate import todays_config
 from cl_sweep.train.checkpoint import load_state
 
 FORMATS = ROOT / "tests" / "formats"
@@ -87,9 +89,42 @@ def test_a_released_schedules_file_gives_the_run_that_it_gave():
     assert hash_of(*words, config_dirs=[FORMATS / "3" / "plugin"]) == expected["hash"]
 
 
-def test_a_stored_run_with_a_penalty_of_the_users_own_is_refused_by_name(tmp_path, capsys):
-    write(tmp_path / "config.yaml", "method: {name: mine, penalty: {_target_: my_parts.Mine}}")
+@pytest.mark.parametrize(
+    "parts",
+    [
+        "penalty: {_target_: my_parts.Mine}",
+        "penalty: {_target_: cl_sweep.replay.EwcPenalty}, batches: {_target_: cl_sweep.replay.MixedBatches}",
+        "schedule: {_target_: my_parts.Mine, mixer: {_target_: cl_sweep.replay.Gate}}",
+    ],
+)
+def test_a_stored_config_that_would_become_another_method_is_refused(tmp_path, capsys, parts):
+    write(tmp_path / "config.yaml", f"method: {{name: mine, {parts}}}")
     assert "CHANGELOG.md" in refusal(capsys, ["--config-path", tmp_path])
+
+
+def test_a_field_may_have_the_name_of_a_key_that_is_gone():
+    assert todays_config({"method": {"batches": 2}}) == {"method": {"batches": 2}}
+
+
+def test_a_stored_run_of_a_file_that_named_ewcs_class_is_found(study, tmp_path):
+    write(tmp_path / "method" / "myewc.yaml", "name: myewc\n_target_: cl_sweep.methods.ewc.Ewc\nstrength: 1000")
+    (study.output_dir / "default" / "myewc-e32044c5d3fe").mkdir(parents=True)
+    assert (
+        hash_of(*as_released("method=myewc"), f"output_dir={study.output_dir}", config_dirs=[tmp_path])
+        == "e32044c5d3fe"
+    )
+
+
+def test_a_schedules_own_attribute_named_version_is_no_part_of_the_hash(tmp_path):
+    code = "class Mine(Schedule):\n    version = 3"
+    write_plugin(tmp_path, code, "_target_: my_method.Mine\nmemory: ${memory}\nreplay: ${replay}")
+    assert "versions" not in plan("method=mine", config_dirs=[tmp_path / "conf"])[0].identity["method"]
+
+
+def test_load_results_shows_a_default_that_has_changed_since(study):
+    old, _ = (study.run("method=agem", "train.limit=4", f"method.projects={value}") for value in ("gradient", "step"))
+    write(old.path / "config.yaml", (old.path / "config.yaml").read_text().replace("  projects: gradient\n", ""))
+    assert sorted(cl_sweep.load_results(study.output_dir)["method.projects"]) == ["gradient", "step"]
 
 
 def test_a_checkpoints_layout_changes_only_with_the_format_version(study, tmp_path, monkeypatch):

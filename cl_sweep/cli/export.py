@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     show("".join(f"{problem}\n" for problem in problems), end="")
     if not runs:
         raise UserError(f"There is no finished run in {options.source}. Name a folder of runs.")
-    root = source.parent if RunFolder(source).is_finished else source
+    root = source.parent if source.is_file() or RunFolder(source).is_finished else source
     originals = {target / run.folder.path.relative_to(root): run.folder for run in runs if run.folder}
     results = {place: public_result(original.read_result()) for place, original in originals.items()}
     for copy in find_stored(target):

@@ -15,6 +15,7 @@ from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -66,8 +67,13 @@ class ConfigFiles:
         return sorted({path.stem for folder in (CONF, *self.folders) for path in (folder / group).glob("[!.]*.yaml")})
 
     def merge(self, groups: Sequence[str]) -> Merged:
-        with explained(), self.hydra():
+        with explained(), self.hydra() as app:
             config: Any = compose(PRIMARY, list(groups), return_hydra_config=True)
+            if self.folders:
+                loader = app.config_loader
+                included = loader.compute_defaults_list(PRIMARY, list(groups), RunMode.RUN).defaults
+                paths = [entry.config_path for entry in included if entry.package == "method"]
+                method_files.check_included([loader.repository.load_config(path).config for path in paths])
             defaults = _hydras_defaults()
         OmegaConf.set_struct(config, False)
         hydra: Any = OmegaConf.to_container(config.pop("hydra"), enum_to_str=True)

@@ -33,6 +33,15 @@ def add_defaults(config: DictConfig) -> None:
             file.merge_with({name: value for name, value in defaults.items() if name not in given})
 
 
+def check_included(files: list[DictConfig]) -> None:
+    """Of the files that a method's file includes, the last `_target_` would silently replace the others."""
+    targets = [target for file in files if isinstance(file, DictConfig) and (target := file.get("_target_"))]
+    if len({issubclass(_class_of({"_target_": target}), Method) for target in targets}) > 1:
+        raise UserError(
+            "The method's file includes both a method and a schedule. Leave that out, and type schedule=NAME."
+        )
+
+
 def check_own_keys(group: str, written: File) -> None:
     """A file may have keys of its own, but one that is no field and that nothing refers to is a slip."""
     cls = _class_of(written)

@@ -49,9 +49,10 @@ def code_of(settings: RunSettings) -> Code:
     classes = {Method, *(base for target in parts for base in getattr(locate(target), "__mro__", ()))}
     plugins = {target: _plugin(part, settings) for target, part in parts.items() if not target.startswith("cl_sweep.")}
     imported = [name for target in plugins for path in own_files(target).values() for name in imports_of(path, "")]
+    versioned = [cls for cls in classes if is_built_in(cls) or issubclass(cls, Method)]
     method = {
         "plugins": {target: plugin.checksum for target, plugin in plugins.items()},
-        "versions": {cls.__name__: vars(cls)["version"] for cls in classes if vars(cls).get("version", 1) != 1},
+        "versions": {cls.__name__: vars(cls)["version"] for cls in versioned if vars(cls).get("version", 1) != 1},
         "edited": _edited_modules([*(cls.__module__ for cls in classes), *imported]),
     }
     tasks = settings.stream.tasks

@@ -3,14 +3,17 @@
 import json
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 
+from cl_sweep.errors import UserError
 from cl_sweep.report.reading import read_folders
 from cl_sweep.report.runs import as_frame, records
 from cl_sweep.store.differences import swept_keys, typed_settings
 from cl_sweep.store.folder import RunFolder
+from cl_sweep.store.migrate import todays_config
 
 COLUMNS = ["stream", "method", "order", "seed", "op", "bwt", "folder", "label"]
 
@@ -45,6 +48,9 @@ def _settings(run: Any) -> dict[str, Any]:
         method = json.loads(run.method_settings)
         config = json.loads(run.setting) | json.loads(run.training) | {"lambda": run.summary.get("lambda")}
         config["method"] = method.pop("algorithm", {}) | method
+    else:
+        with suppress(UserError):
+            config = todays_config(config)  # with the values that keys had before they were added
     values = {"schedule": run.schedule or "none", "model": run.model, "recipe": run.recipe}
     values |= {"cue": run.summary["cue"]} if "cue" in run.summary else {}
     # As tuples, so that pandas can group by them.

@@ -66,17 +66,31 @@ def stored_method(method: Values) -> Values:
     return method
 
 
+def named_by_class(identity: Values) -> Values:
+    """The other identity that a run of EWC or of mixed replay may be stored under, if a user's file named its class."""
+    method = dict(identity["method"])
+    for today, (key, target) in STORED_METHODS.items():
+        if _target(method.get(key)) == target:
+            method["algorithm"] = method.pop(key) | {"_target_": today}
+    return identity | {"method": method}
+
+
+def _target(part: Any) -> Any:
+    return part.get("_target_") if isinstance(part, dict) else None
+
+
 def todays_config(config: Values) -> Values:
     """A run's config.yaml, of any format."""
     for key in REMOVED_COMPUTE_KEYS:
         config.get("compute", {}).pop(key, None)
     for file in filter(None, (config.get("method"), config.get("schedule"))):
-        for today, (key, target) in STORED_METHODS.items():
-            if (file.get(key) or {}).get("_target_") == target:
-                file |= file.pop(key) | {"_target_": today}
-        if file.get("penalty") or file.get("batches"):
-            raise UserError("This run has a plug-in as its `penalty` or `batches`. CHANGELOG.md says how to go on.")
-        schedule = file.get("schedule") or {}
+        parts = {key: file.pop(key) for key in ("penalty", "batches") if _target(file.get(key))}
+        schedule, todays = file.get("schedule") or {}, {stored: today for today, stored in STORED_METHODS.items()}
+        has_own_clock = "mixer" in schedule and _target(schedule) != "cl_sweep.replay.DriftClock"
+        if has_own_clock or len(parts) > 1 or any((key, _target(part)) not in todays for key, part in parts.items()):
+            raise UserError("This run has a `penalty`, `batches` or `mixer` of its own making. See CHANGELOG.md.")
+        for key, part in parts.items():
+            file |= part | {"_target_": todays[key, _target(part)]}
         schedule |= schedule.pop("mixer", None) or {}
         for part in (file, schedule):
             later = {key: old for (section, key), old in LATER_KEYS.items() if section == part.get("_target_")}

@@ -16,6 +16,7 @@ from cl_sweep.plugins.identity import code_of
 from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.store.folder import RUN_NAME, RunFolder, readable_name
 from cl_sweep.store.identity import HASH_LENGTH, digest, run_identity
+from cl_sweep.store.migrate import named_by_class
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.marks import model_marks, with_marks
 
@@ -67,6 +68,8 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
             code.metrics,
             model_marks(settings, model) if model else {},
         )
+        if digest(other := named_by_class(identity)) in existing(settings.study_dir):
+            identity = other
         run_hash, label = digest(identity), Strategy(settings.method, settings.schedule).label
         name = f"{_readable_name(settings, label)}-{run_hash if model else '?' * HASH_LENGTH}"
         run = PlannedRun(
