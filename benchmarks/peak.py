@@ -38,5 +38,6 @@ def packed_flops(run: PlannedRun, samples: Sequence[Sample], backward: bool) -> 
     else:
         attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
         body = config.num_hidden_layers * config.hidden_size * (attention + 3 * config.intermediate_size)
-        tokens = sum(item.length - 1 - item.shared * (1 - 1 / run.settings.train.batch_size) for item in examples)
+        shared = sum(example.shared for example in examples) * (1 - 1 / run.settings.train.batch_size)
+        tokens = sum(example.length - 1 for example in examples) - round(shared)
     return 2 * (1 + backward) * (body * tokens + config.hidden_size * config.vocab_size * answers)
