@@ -19,7 +19,7 @@ demo: $(READY)
 	$(BIN)/python analysis/make_tables.py outputs/demo --report --brief
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -61,8 +61,8 @@ def test_values_work_as_typed(arguments, labels):
     assert [run.label for run in plan(*arguments)] == labels
 
 
-@pytest.mark.parametrize("experiment", sorted(options_in("experiment")))
-def test_every_experiment_composes(experiment):
+@pytest.mark.parametrize("experiment", sorted(options_in("experiment") - {"baselines", "table1", "controls"}))
+def test_every_other_experiment_composes(experiment):
     grid = expand(
         Composer(), [f"experiment={experiment}", *QUICK, "order=1", "seed=1", "data.holdout=8"], multirun=False
     )

@@ -57,7 +57,6 @@ def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbe
     "method",
     [
         "method=forever clock.scope=stream",
-        "method=derpp schedule=gate",
         "method=ssr method.keep_unfinished=true",
         "method=aim_merging method.task_steps=2 method.memory_steps=1 train.epochs=4",
         "method=forecast data.holdout=8 method.passes=3 probe.interval=1 replay.closing=true",

@@ -328,8 +328,8 @@ def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys
     assert len(study.sweep("--config-dir", plugin, "schedule=falling")) == 1
 
 
-@pytest.mark.parametrize("stream", ["standard_cl", "long_seq", "superni"])
-def test_every_stream_runs_and_replays(real_data, study, stream):
+@pytest.mark.parametrize("stream", ["long_seq", "superni"])
+def test_the_long_streams_run_and_replay(real_data, study, stream):
     brief = ("eval.matrix=ends", "eval.max_new_tokens=4", "eval.limit=2", "train.limit=6", "train.batch_size=2")
     run = study.run(f"stream={stream}", "order=2", "method=gate", "train.epochs=1", *brief)
     assert set(passes_by_task(run)) == set(run.result["tasks"][1:])

@@ -69,11 +69,11 @@ class ConfigFiles:
     def merge(self, groups: Sequence[str]) -> Merged:
         with explained(), self.hydra() as app:
             config: Any = compose(PRIMARY, list(groups), return_hydra_config=True)
-            if self.folders:
-                loader = app.config_loader
-                included = loader.compute_defaults_list(PRIMARY, list(groups), RunMode.RUN).defaults
-                paths = [entry.config_path for entry in included if entry.package == "method"]
-                method_files.check_included([loader.repository.load_config(path).config for path in paths])
+            own = self._file(f"method/{config.hydra.runtime.choices.get('method')}")
+            if own and not own.is_relative_to(CONF) and "defaults" in OmegaConf.load(own):
+                included = app.config_loader.compute_defaults_list(PRIMARY, list(groups), RunMode.RUN).defaults
+                paths = filter(None, (self._file(it.config_path) for it in included if it.package == "method"))
+                method_files.check_included([OmegaConf.load(path) for path in paths])
             defaults = _hydras_defaults()
         OmegaConf.set_struct(config, False)
         hydra: Any = OmegaConf.to_container(config.pop("hydra"), enum_to_str=True)
@@ -109,11 +109,13 @@ class ConfigFiles:
                 store.store(name, node, group="hydra/launcher", provider="cl_sweep")
             yield GlobalHydra.instance().hydra
 
+    def _file(self, name: str) -> Path | None:
+        paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in (*self.folders, CONF))
+        return next(filter(Path.is_file, paths), None)
+
     def _find(self, name: str) -> Path:
-        name = name.removesuffix(".yaml")
-        for folder in (*self.folders, CONF):
-            if (path := folder / f"{name}.yaml").is_file():
-                return path
+        if path := self._file(name := name.removesuffix(".yaml")):
+            return path
         raise UserError(
             f"There is no {name}.yaml for --config-name.{did_you_mean(name, self.options(''))} "
             "Name its folder with --config-dir."

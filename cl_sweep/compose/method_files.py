@@ -33,7 +33,7 @@ def add_defaults(config: DictConfig) -> None:
             file.merge_with({name: value for name, value in defaults.items() if name not in given})
 
 
-def check_included(files: list[DictConfig]) -> None:
+def check_included(files: list[Any]) -> None:
     """Of the files that a method's file includes, the last `_target_` would silently replace the others."""
     targets = [target for file in files if isinstance(file, DictConfig) and (target := file.get("_target_"))]
     if len({issubclass(_class_of({"_target_": target}), Method) for target in targets}) > 1:
