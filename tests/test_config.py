@@ -28,7 +28,7 @@ def test_the_defaults_are_the_papers():
         "targets": ("q_proj", "v_proj"),
         "layers": None,
     }
-    assert list(asdict(settings.train).values()) == [1000, 10, 8, 3e-4, 50, 0, 1, "linear", 0.999]
+    assert list(asdict(settings.train).values()) == [1000, 10, 8, 3e-4, 50, 0, 1, "linear", 0.999, False, 1, "own"]
     assert settings.data.max_input_tokens == 448
     assert list(asdict(settings.eval).values()) == ["test", None, 128, "full", True, "best", None]
     assert (settings.memory.fraction, *asdict(settings.replay).values()) == (0.02, 2, 1, False, None)
@@ -61,7 +61,9 @@ def test_values_work_as_typed(arguments, labels):
     assert [run.label for run in plan(*arguments)] == labels
 
 
-@pytest.mark.parametrize("experiment", sorted(options_in("experiment") - {"baselines", "table1", "controls"}))
+@pytest.mark.parametrize(
+    "experiment", sorted(options_in("experiment") - {"baselines", "table1", "controls", "reproduce_olora"})
+)
 def test_every_other_experiment_composes(experiment):
     grid = expand(
         Composer(), [f"experiment={experiment}", *QUICK, "order=1", "seed=1", "data.holdout=8"], multirun=False

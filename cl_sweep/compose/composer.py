@@ -61,6 +61,7 @@ class Composer:
         if groups not in self._merged:
             self._merged[groups] = self.files.merge(groups)
         merged = self._merged[groups]
+        self.files.register_resolvers()
         in_files = _hydra_choices(merged, options)
         settings = {choice.key: choice.value for choice in (*in_files, *typed) if hydra_keys.is_hydras(choice.key)}
         ours = hydra_keys.translated([choice for choice in in_files if not choice.key.startswith(PARAMS)], is_sweep)

@@ -85,11 +85,13 @@ class ConfigFiles:
         with explained():
             config = OmegaConf.unsafe_merge(_our_defaults(), config)
             method_files.add_defaults(config)
-        # After Hydra's own, whose `now` differs from run to run and whose `hydra` needs @hydra.main.
-        OmegaConf.register_new_resolver("now", self.started.strftime, replace=True)
-        OmegaConf.register_new_resolver("hydra", _hydra_value, replace=True)
         changed = {key: value for key, value in _settings(hydra) if (key, value) not in defaults}
         return Merged(config, hydra, changed)
+
+    def register_resolvers(self) -> None:
+        """In place of Hydra's own, whose `now` differs from run to run and whose `hydra` needs @hydra.main."""
+        OmegaConf.register_new_resolver("now", self.started.strftime, replace=True)
+        OmegaConf.register_new_resolver("hydra", _hydra_value, replace=True)
 
     @contextmanager
     def hydra(self, primary: DictConfig | None = None) -> Iterator[Any]:
