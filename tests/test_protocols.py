@@ -91,7 +91,7 @@ def test_a_constant_learning_rate_keeps_its_warm_up():
 def test_o_loras_prompts(real_data, tokenizer):
     tasks = load(
         "stream=long_seq",
-        "data.template=olora",
+        "recipe=olora",
         "data.cut=right",
         "eval.split=dev",
         "eval.limit=1",
