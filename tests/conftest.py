@@ -20,7 +20,6 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
-    gc.freeze()  # or the collection after each run walks through all of transformers
     root = tmp_path_factory.mktemp("environment")
     os.environ.update(
         CL_SWEEP_CACHE=str(root / "cache"),
@@ -51,6 +50,13 @@ def compose_the_same_files_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Composer, "__init__", start_with_what_is_known)
         yield
+
+
+@pytest.fixture(autouse=True)
+def collect_only_new_garbage():
+    """Or the collection after each run would walk through all of transformers, and every config composed so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

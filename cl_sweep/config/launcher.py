@@ -1,6 +1,7 @@
 """The settings of where a sweep runs."""
 
 import re
+from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -30,22 +31,24 @@ Gpus = Annotated[int | str, BeforeValidator(_gpus)]
 @settings
 class LauncherSettings:
     kind: Literal["auto", "local", "slurm"]
-    wait: bool
-    estimate: bool = True
-    devices: Annotated[Names, Field(min_length=1)] | None
-    workers: Count = 1
+    wait: bool = False
+    estimate: bool = True  # whether a dry run times the model
     runs_per_gpu: Count = 1
-    partition: str | None
-    account: str | None
-    gpus: Gpus
-    cpus: Count
-    memory_gb: Positive | None
-    minutes: Count
-    setup: Names
-    sbatch: dict[str, bool | int | float | str | None]
-    parallel: Count
-    array_limit: Count | None
-    warning_seconds: Count
+    # On one machine:
+    devices: Annotated[Names, Field(min_length=1)] | None = None  # None is all that are visible
+    workers: Count = 1  # without a GPU
+    # On SLURM:
+    partition: str | None = None
+    account: str | None = None
+    gpus: Gpus = 1
+    cpus: Count = 4
+    memory_gb: Positive | None = 32
+    minutes: Count = 240
+    setup: Names = ()
+    sbatch: dict[str, bool | int | float | str | None] = field(default_factory=dict)
+    parallel: Count = 32
+    array_limit: Count | None = None
+    warning_seconds: Count = 120
     max_requeues: Whole | None = None
 
     def __post_init__(self) -> None:
