@@ -126,7 +126,8 @@ def test_a_sweep_with_one_job_requeued_one_cancelled_and_one_failing(stand_in, c
         switch.unlink()
     again = cl_sweep("-m", "seed=1,2,3", "launcher.wait=true", code=1)
     assert "Submitting 2 runs" in again and "2 finished, 1 failed" in again
-    assert requeued.log_path.read_text() == "started\n" * 2 and state_of(jobs[0]) == ("COMPLETED", "1")
+    wait_for(lambda: state_of(jobs[0]) == ("COMPLETED", "1"))  # a job outlives its run's result by a moment
+    assert requeued.log_path.read_text() == "started\n" * 2
     assert len(read_note(failing.state_path)["failures"]) == 2  # by which `tune` gives a setting up
 
 
