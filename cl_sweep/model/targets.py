@@ -52,6 +52,11 @@ def last_blocks(model: Any, count: float | None) -> dict[str, Any]:
     return {"layers_to_transform": list(range(depth - count, depth)), "layers_pattern": name}
 
 
+def block_layers(model: Any) -> list[str]:
+    """The linear layers inside the language model's blocks, in the order of the modules."""
+    return [layer for layer, block in _language_layers(model).items() if block]
+
+
 def stack_names(model: Any) -> set[str]:
     """The lists of the language model's blocks, such as model.layers."""
     return {block[0] for block in _language_layers(model).values() if block}
