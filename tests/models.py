@@ -65,7 +65,10 @@ def save_model(architecture, folder):
         )
         model = transformers.T5ForConditionalGeneration(config)
     else:
-        model = transformers.AutoModelForCausalLM.from_config(CONFIGS[architecture]())
+        config = CONFIGS[architecture]()
+        sees = hasattr(config, "vision_config")  # saved whole, as such models are published
+        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        model = kind.from_config(config)
     for name, weight in model.named_parameters():  # which start as 0 or 1, and would hide a fault
         if name.endswith(("bias", "norm.weight")):
             weight.data += 0.2 * torch.randn_like(weight)

@@ -1,6 +1,7 @@
 """The model that runs is the one in its folder, and the adapter is where its user thinks."""
 
 import json
+import re
 import shutil
 
 import peft
@@ -10,6 +11,7 @@ import transformers
 from helpers import plan, refusal, settings_of, write
 from models import (
     CONFIGS,
+    EOS,
     SHAPE,
     TWO_STEPS,
     gradient,
@@ -24,25 +26,38 @@ import cl_sweep
 from cl_sweep.data.encoding import Encoder
 from cl_sweep.errors import UserError
 from cl_sweep.model.adapter import save_adapter
-from cl_sweep.model.loading import load_tokenizer
-from cl_sweep.model.targets import fit_targets
+from cl_sweep.model.loading import load_outline, load_tokenizer
+from cl_sweep.model.targets import block_layers, fit_targets
 from cl_sweep.model.tiny import tiny_folder
 
+ALL_LINEAR = "lora.targets=all-linear"
+QWEN3_5 = SHAPE | {"num_hidden_layers": 4, "head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+GEMMA3 = SHAPE | {"head_dim": 16, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = SHAPE | {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 OTHERS = {
-    "hybrid": lambda: transformers.Qwen3_5TextConfig(
-        **SHAPE | {"num_hidden_layers": 4},
-        head_dim=16,
-        linear_key_head_dim=8,
-        linear_value_head_dim=8,
-        linear_num_key_heads=2,
-        linear_num_value_heads=2,
+    "hybrid": lambda: transformers.Qwen3_5TextConfig(**QWEN3_5),
+    "qwen3.5": lambda: transformers.Qwen3_5TextConfig(**QWEN3_5 | TWO_KINDS),
+    "qwen3.5 with vision": lambda: transformers.Qwen3_5Config(
+        text_config=QWEN3_5 | TWO_KINDS | {"tie_word_embeddings": True},
+        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+        tie_word_embeddings=True,
     ),
+    "gemma3": lambda: transformers.Gemma3TextConfig(**GEMMA3),
     "multimodal": lambda: transformers.Gemma3Config(
-        text_config=SHAPE | {"head_dim": 16},
+        text_config=GEMMA3,
         vision_config={"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
         | {"image_size": 8, "patch_size": 4},
         mm_tokens_per_image=4,
     ),
+    "olmo2": lambda: transformers.Olmo2Config(**SHAPE),
+    "phi": lambda: transformers.PhiConfig(**SHAPE),
+    "phi3": lambda: transformers.Phi3Config(**SHAPE, pad_token_id=EOS),
+    "qwen3 experts": lambda: transformers.Qwen3MoeConfig(**EXPERTS, num_experts=4),
+    # Three blocks, as PEFT shortens a list of twenty names or more.
+    "shared experts": lambda: transformers.Glm4MoeConfig(**EXPERTS | {"num_hidden_layers": 3}, n_routed_experts=4),
+    "linear router": lambda: transformers.PhimoeConfig(**SHAPE, num_local_experts=4),
     "convolutions": lambda: transformers.Lfm2Config(**SHAPE, layer_types=["conv", "full_attention"]),
     "mamba": lambda: transformers.MambaConfig(**SHAPE),
     "experts": lambda: transformers.MixtralConfig(**SHAPE),
@@ -65,6 +80,10 @@ def edit_weights(folder, edit):
 def edit_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text()) | changes
     write(folder / "config.json", json.dumps({key: value for key, value in config.items() if value is not None}))
+
+
+def lora_layers(model):
+    return [name for name, module in model.named_modules() if isinstance(module, peft.tuners.lora.LoraLayer)]
 
 
 def adapted(learner):
@@ -91,6 +110,61 @@ def test_the_default_adapter_reaches_every_block_and_nothing_else(saved, tmp_pat
     loaded, tokens = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.arange(9)[None]
     assert sum(name.endswith("lora_A") for name, _ in loaded.named_modules()) == len(adapted(learner))
     torch.testing.assert_close(loaded(input_ids=tokens).logits, learner.adapter.model(input_ids=tokens).logits)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        *("qwen3.5", "qwen3.5 with vision", "gemma3", "multimodal", "olmo2", "phi", "phi3"),
+        *("qwen3 experts", "shared experts", "llama", "gpt2", "t5"),
+    ],
+)
+def test_a_model_runs_and_equals_plain_peft_on_each_example_alone(saved, study, architecture):
+    folder, batch = saved(architecture), mixed_batch(4)
+    run = study.run(f"model.path={folder}", ALL_LINEAR, "method=none", *TWO_STEPS, "train.lr=0.02")
+    ours = cl_sweep.load_model(run.path, device="cpu")._learner
+    kind = peft.AutoPeftModelForSeq2SeqLM if architecture == "t5" else peft.AutoPeftModelForCausalLM
+    theirs = kind.from_pretrained(run.path / "adapter").requires_grad_(False)
+    assert (ours.why_plain is None) == (architecture in ("llama", "t5"))
+    assert lora_layers(theirs.get_base_model()) == ours.adapter.layer_names
+    assert all(weight.any() for name, weight in theirs.named_parameters() if "lora_B" in name)
+
+    losses, outputs = [], []
+    for item in batch:
+        prompt, answer = torch.tensor([item.prompt]), torch.tensor([item.answer])
+        tokens, labels = torch.cat([prompt, answer], 1), torch.cat([torch.full_like(prompt, -100), answer], 1)
+        tokens, labels, start = (prompt, answer, 1) if architecture == "t5" else (tokens, labels, len(item.prompt))
+        losses += [theirs(input_ids=tokens, labels=labels).loss.item()] * len(item.answer)
+        limits = {"max_new_tokens": item.max_new_tokens, "eos_token_id": EOS, "pad_token_id": EOS}
+        output = theirs.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **limits)
+        outputs.append([token for token in output[0, start:].tolist() if token != EOS])
+    assert gradient(ours, batch, seed=None)[0] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
+    assert ours.generate_tokens(batch) == outputs and any(outputs)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers"), [("qwen3.5", None), ("shared experts", None), ("multimodal", 1), ("gpt2", 1), ("t5", 1)]
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_all_linear_is_pefts_choice_without_vision_towers_and_fused_experts(saved, architecture, layers):
+    folder = saved(architecture)
+    model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules="all-linear"), load_outline(folder))
+    names = [name for name in lora_layers(model) if not re.search(r"vision_tower|mlp\.(experts|gate)\b", name)]
+    expected = [name for name in names if not layers or re.search(r"\.(\d)\.", name)[1] == "1"]
+    assert learner_for(folder, ALL_LINEAR, f"lora.layers={layers or 'null'}").adapter.layer_names == expected
+    assert block_layers(load_outline(folder)) == names
+
+
+@pytest.mark.parametrize(
+    ("architecture", "setting", "layers"),
+    [
+        ("shared experts", "lora.targets=[up_proj]", ["2.mlp.shared_experts.up_proj"]),
+        ("shared experts", "lora.targets=[down_proj]", ["2.mlp.shared_experts.down_proj"]),
+        ("linear router", ALL_LINEAR, [f"1.self_attn.{name}_proj" for name in "qkvo"]),
+    ],
+)
+def test_routed_experts_and_their_router_get_no_adapter(saved, architecture, setting, layers):
+    assert adapted(learner_for(saved(architecture), setting, "lora.layers=1")) == layers
 
 
 def test_blocks_that_only_read_images_get_no_adapter():
@@ -121,6 +195,8 @@ def test_typed_targets_may_miss_blocks_only_by_choice(saved):
     [
         ("multimodal", "lora.targets=[q_proj,fc1]", "language model has no layer 'fc1'"),
         ("idle layers", "lora.targets=[attn.c_attn,q_attn]", "crossattention.q_attn would get no gradient"),
+        ("llama", "lora.targets=[all-linear,q_proj]", "mixes all-linear with other names"),
+        ("mamba", ALL_LINEAR, "'out_proj' is incompatible with Mamba"),
         ("both ways", "seed=1", "sees the tokens after"),
         ("not causal", "seed=1", "sees the tokens after"),
     ],

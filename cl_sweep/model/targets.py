@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from peft import LoraConfig
 from transformers.pytorch_utils import Conv1D
 
 from cl_sweep.config.run import LoraSettings
 from cl_sweep.errors import UserError
 
+ALL_LINEAR = "all-linear"
 DEFAULT_TARGETS = ("q_proj", "v_proj")
 # What a block without them has in their place: T5's names, or one layer for all that the block's mixer reads.
 STAND_INS = ("q", "v", "qkv_proj", "c_attn", "query_key_value", "Wqkv", "in_proj_qkv", "in_proj_qkvz", "in_proj")
@@ -31,9 +33,16 @@ def fit_targets(model: Any, lora: LoraSettings) -> tuple[str, ...]:
     targets = lora.targets
     if targets == DEFAULT_TARGETS:
         targets = tuple(sorted({name for block in blocks.values() for name in _usual_targets(block)}))
+    elif ALL_LINEAR in targets:
+        if len(targets) > 1:
+            raise UserError(f"lora.targets mixes {ALL_LINEAR} with other names. Give it alone, or name the layers.")
+        # Some routers of experts are linear layers by descent, but return their choice of experts too.
+        layers = [layer for layer in layers if not type(model.get_submodule(layer)).__name__.endswith("Router")]
+        targets = tuple(sorted(short_names(layers)))
     else:
         _check_typed(targets, layers, list(blocks.values()))
-    if _matching(targets, (name for name, _ in model.named_modules() if name not in own)):
+    others = (name for name, _ in model.named_modules() if name not in own)
+    if _matching(targets, others) or _reach_fused_experts(targets, model):
         return tuple(_matching(targets, layers))  # a vision tower, say, has the same short names
     return targets
 
@@ -78,6 +87,20 @@ def _check_typed(targets: Sequence[str], layers: Sequence[str], blocks: Sequence
             f"lora.targets misses {len(missed)} of the model's {len(blocks)} blocks, which have {choices}.\n"
             f"Add one of those. To choose the other blocks, name a target with its place, as in {with_place}."
         )
+
+
+def _reach_fused_experts(targets: Sequence[str], model: Any) -> bool:
+    """PEFT may take a name like up_proj to mean the experts' stacked weights too, where no layer's input is seen."""
+    config = LoraConfig(target_modules=list(targets))
+    try:
+        from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+        convert_peft_config_for_transformers(config, model, conversions=None)
+    except ImportError:  # a PEFT that takes names as they are
+        return False
+    except ValueError:  # the targets name half of a fused weight
+        return True
+    return bool(config.target_parameters)
 
 
 def _language_layers(model: Any) -> dict[str, Block | None]:
