@@ -17,7 +17,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{path.name[:20]}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("w+b") as file:
             yield file

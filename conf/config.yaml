@@ -9,6 +9,7 @@ defaults:
   - schedule: null
   - model: qwen3_0.6b
   - recipe: paper
+  - adapter: lora
   - launcher: auto
   - experiment: null
 

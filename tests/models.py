@@ -116,17 +116,17 @@ def mixed_batch(size=7):
 def reference_logits(learner, item):
     """One example alone, through PEFT and transformers."""
     ids = torch.tensor([item.prompt + item.answer], device=learner.device)
-    return learner.adapter.model(input_ids=ids).logits[0, len(item.prompt) - 1 : -1].float()
+    return learner.adapter.backbone(input_ids=ids).logits[0, len(item.prompt) - 1 : -1].float()
 
 
 def reference_gradient(learner, batch):
-    learner.adapter.gradient.zero_()
+    learner.adapter.zero_gradient()
     logits = torch.cat([reference_logits(learner, item) for item in batch])
     loss = torch.nn.functional.cross_entropy(
         logits, torch.tensor([t for item in batch for t in item.answer], device=learner.device)
     )
     loss.backward()
-    return loss.item(), learner.adapter.gradient.clone()
+    return loss.item(), learner.adapter.take_gradient()
 
 
 @torch.no_grad()
@@ -134,7 +134,7 @@ def reference_output(learner, item):
     tokens = []
     while len(tokens) < item.max_new_tokens:
         ids = torch.tensor([[*item.prompt, *tokens]], device=learner.device)
-        if (token := learner.adapter.model(input_ids=ids).logits[0, -1].argmax().item()) == learner.stop_token:
+        if (token := learner.adapter.backbone(input_ids=ids).logits[0, -1].argmax().item()) == learner.stop_token:
             break
         tokens.append(token)
     return tokens

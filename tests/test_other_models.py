@@ -25,7 +25,6 @@ from safetensors.torch import load_file, save_file
 import cl_sweep
 from cl_sweep.data.encoding import Encoder
 from cl_sweep.errors import UserError
-from cl_sweep.model.adapter import save_adapter
 from cl_sweep.model.loading import load_outline, load_tokenizer
 from cl_sweep.model.targets import block_layers, fit_targets
 from cl_sweep.model.tiny import tiny_folder
@@ -106,7 +105,7 @@ def test_the_default_adapter_reaches_every_block_and_nothing_else(saved, tmp_pat
     assert [name for name in adapted(learner) if not name.endswith("v_proj")] == layers
     assert ("fitted_targets" in plan(f"model.path={folder}")[0].identity["model"]) == is_new
 
-    save_adapter(learner.adapter, tmp_path / "adapter", str(folder), None)
+    learner.adapter.save(tmp_path / "adapter", None, str(folder), None)
     loaded, tokens = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.arange(9)[None]
     assert sum(name.endswith("lora_A") for name, _ in loaded.named_modules()) == len(adapted(learner))
     torch.testing.assert_close(loaded(input_ids=tokens).logits, learner.adapter.model(input_ids=tokens).logits)

@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _check(point: Point) -> bool:
-    strategy = Strategy(point.settings.method, point.settings.schedule)
+    strategy = Strategy.of(point.settings)
     show(f"Checking {strategy.label}")
     if unknown := strategy.unknown_hooks():
         show("\n".join(f"  FAILED  {message}" for message in unknown))

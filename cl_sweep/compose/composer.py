@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,19 @@ from cl_sweep.config.run import RunSettings
 from cl_sweep.data.own.stream import describe_stream
 from cl_sweep.errors import UserError, did_you_mean
 
-GROUPS = ("stream", "order", "cue", "lambda", "method", "schedule", "model", "recipe", "launcher", "experiment")
+GROUPS = (
+    "stream",
+    "order",
+    "cue",
+    "lambda",
+    "method",
+    "schedule",
+    "model",
+    "recipe",
+    "adapter",
+    "launcher",
+    "experiment",
+)
 # Hydra takes only text as a group's option, so a number is set as the one key that its file would hold.
 NUMBER_GROUPS = {"order": Count, "lambda": NonNegative}
 NEVER_GROUPS = ("seed", "output_dir", "study", "dry_run", "sweep", "tags")  # whatever folders the user has
@@ -56,11 +68,7 @@ class Composer:
         choices = [plain for choice in choices for plain in self._own_stream_as_files(self._checked(choice))]
         options = [choice for choice in choices if self.names_a_file(choice)]
         typed = [choice for choice in choices if choice not in options]
-        # Composing is slow, so it is done once for each choice of groups, and plain keys are set on a copy.
-        groups = tuple(map(self._group_override, options))
-        if groups not in self._merged:
-            self._merged[groups] = self.files.merge(groups)
-        merged = self._merged[groups]
+        groups, merged = self._merge_methods(options)
         self.files.register_resolvers()
         in_files = _hydra_choices(merged, options)
         settings = {choice.key: choice.value for choice in (*in_files, *typed) if hydra_keys.is_hydras(choice.key)}
@@ -75,6 +83,37 @@ class Composer:
                 config.eval.fit_answers = False
             config.hydra = _referable(merged.hydra, settings, choices)
         return Composed(config, groups, merged.hydra, settings, unused)
+
+    def _merge_methods(self, options: Sequence[Choice]) -> tuple[tuple[str, ...], Merged]:
+        """Hydra composes each method of a combination by itself, with any adapter that one of their files names."""
+        method = next((choice for choice in options if choice.key == "method"), None)
+        names = str(method.value).split("+") if method and method.value not in self.options("method") else []
+        if len(set(names)) < len(names):
+            raise UserError(f"{method} names a method twice.")
+        variants = [[replace(it, value=name) if it is method else it for it in options] for name in sorted(names)]
+        merges = [self._merge(variant) for variant in variants or [options]]
+        (groups, first), files = merges[0], [merged.config.method for _, merged in merges]
+        wanted = next((file.adapter for file in files if isinstance(file, DictConfig) and "adapter" in file), None)
+        if wanted not in (None, first.config.adapter) and all(choice.key != "adapter" for choice in options):
+            return self._merge_methods([*options, Choice.of("adapter", wanted)])
+        if len(merges) == 1:
+            return groups, first
+        configs: list[Any] = [OmegaConf.to_container(merged.config) for _, merged in merges]
+        node = method_files.combination(
+            {name: it.pop("method") for name, it in zip(sorted(names), configs, strict=True)}
+        )
+        if any(config != configs[0] for config in configs):
+            raise UserError(f"{method} cannot be combined, as one of its files also sets keys outside `method`.")
+        config = copy.deepcopy(first.config)
+        config.method = node
+        return groups, replace(first, config=config)
+
+    def _merge(self, options: Sequence[Choice]) -> tuple[tuple[str, ...], Merged]:
+        """Composing is slow, so it is done once for each choice of groups, and plain keys are set on a copy."""
+        groups = tuple(map(self._group_override, options))
+        if groups not in self._merged:
+            self._merged[groups] = self.files.merge(groups)
+        return groups, self._merged[groups]
 
     def resolve(self, composed: Composed) -> dict[str, Any]:
         """Without the user's own groups and top-level keys, which have done their work by being referred to."""

@@ -120,6 +120,7 @@ def compose_point(
 def _unknown_key(key: str, points: list[Point]) -> UserError:
     files = [(group, file) for point in points for group in method_files.GROUPS if (file := point.resolved.get(group))]
     known = {f"{group}.{name}" for group, file in files for name in file}
+    known |= {f"method.{part}.{name}" for _, file in files for part in file.get("combines", ()) for name in file[part]}
     chosen, name = " ".join(dict.fromkeys(f"{group}={file['name']}" for group, file in files)), key.partition(".")[2]
     if name in ("passes", "match"):
         return UserError(f"{key} would have no effect, as {chosen} spends no budget. Try schedule=uniform.")

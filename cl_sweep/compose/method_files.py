@@ -2,6 +2,7 @@
 
 A file names a class by `_target_`, and its other keys are that class's fields or those below. A method's file may
 name a Schedule, as `method=gate` does, or hold one of its own under `schedule`, as FOREVER's does.
+`method=ewc+mix` has no file. Its node holds those of its methods, by the names that it lists under `combines`.
 """
 
 import re
@@ -22,7 +23,8 @@ GROUPS = ("method", "schedule")
 ADVICE_KEYS = ("default_grid", "relative_step_time")  # they change no run
 METHOD_KEYS = ("name", "label", "joint", "memory", *ADVICE_KEYS)
 TIMING_KEYS = ("replay", "probe", "passes", "match")
-FILE_KEYS = (*METHOD_KEYS, *TIMING_KEYS, "schedule")
+FILE_KEYS = (*METHOD_KEYS, *TIMING_KEYS, "schedule", "adapter")
+COMBINED = "cl_sweep.methods.combined.Combined"
 
 
 def add_defaults(config: DictConfig) -> None:
@@ -31,6 +33,38 @@ def add_defaults(config: DictConfig) -> None:
         if isinstance(file, DictConfig) and file.get("_target_"):
             given, defaults = set(file), default_values(_class_of(file))
             file.merge_with({name: value for name, value in defaults.items() if name not in given})
+
+
+def combination(files: dict[str, File]) -> File:
+    """From each method's file as it is written."""
+    for name, file in files.items():
+        if not issubclass(_class_of(file), Method):
+            way = f" Type schedule={name}." if file.get("_target_") else ""
+            raise UserError(f"{name} cannot be combined with a plus, as it has no way of training of its own.{way}")
+    grids = [file.pop("default_grid", "").replace("method.", f"method.{name}.") for name, file in files.items()]
+    more_time = sum((file.pop("relative_step_time", None) or 1) - 1 for file in files.values())
+    return {
+        "name": "+".join(files),
+        "label": " + ".join(str(file.get("label") or name) for name, file in files.items()),
+        "default_grid": " ".join(filter(None, grids)),
+        "relative_step_time": 1 + max(0, more_time),
+        "combines": list(files),
+        **{name: _moved(file, name) for name, file in files.items()},
+    }
+
+
+def _moved(value: Any, name: str) -> Any:
+    """With its references to its own keys leading to its new place."""
+    if isinstance(value, dict):
+        return {key: _moved(item, name) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_moved(item, name) for item in value]
+    return value.replace("${method.", f"${{method.{name}.") if isinstance(value, str) else value
+
+
+def _parts(file: File) -> dict[str, File]:
+    """Those of a combination. Any other file has none."""
+    return {name: file[name] for name in file.get("combines") or ()}
 
 
 def check_included(files: list[Any]) -> None:
@@ -44,8 +78,10 @@ def check_included(files: list[Any]) -> None:
 
 def check_own_keys(group: str, written: File) -> None:
     """A file may have keys of its own, but one that is no field and that nothing refers to is a slip."""
-    cls = _class_of(written)
-    known = {*FILE_KEYS, "_target_", *hyperparameters(cls)}
+    cls, parts = _class_of(written), _parts(written)
+    for part in parts.values():
+        check_own_keys(group, part)
+    known = {*FILE_KEYS, "_target_", *hyperparameters(cls), "combines", *parts}
     for key in map(str, written.keys() - known):
         if not _users(key, written):
             is_untyped = hasattr(cls, key) and not callable(getattr(cls, key))
@@ -55,11 +91,20 @@ def check_own_keys(group: str, written: File) -> None:
 
 
 def key_meant(config: DictConfig, key: str) -> str | None:
-    """Where a typed key goes once a schedule has replaced the method's own timing. None if it has no effect."""
+    """Where a typed key goes in a combination, or once a schedule has replaced a method's timing. None is nowhere."""
     group, _, name = key.partition(".")
-    if group != "method" or not config.get("schedule") or config.method.get("joint"):
+    if group != "method" or not isinstance(config.method, DictConfig):
         return key
     method: Any = OmegaConf.to_container(config.method)
+    # So that one key serves a sweep over ewc and ewc+mix, in either spelling.
+    if method.get("name") not in method:
+        name = name.removeprefix(f"{method.get('name')}.")
+    owners = [own for own, part in _parts(method).items() if name in part and name not in method]
+    if len(owners) > 1:
+        raise UserError(f"{key} could mean {' or '.join(f'method.{own}.{name}' for own in owners)}. Type one of those.")
+    key = ".".join([group, *owners, name])
+    if not config.get("schedule") or method.get("joint"):
+        return key
     if name in ("passes", "match") or (name == "label" and not _changes_training(method)):
         return f"schedule.{name}"
     if not _changes_training(method):
@@ -86,7 +131,8 @@ def combine(resolved: dict[str, Any]) -> tuple[File, File]:
     # An option that changes nothing makes no new run.
     if isinstance(resolved.get("ema"), dict) and resolved["ema"].get("decay"):
         method["ema"] = resolved["ema"]
-    remembers_as_usual = not method["algorithm"] or _class_of(file).remember is Method.remember
+    classes = map(_class_of, _parts(file).values() or [file])
+    remembers_as_usual = not method["algorithm"] or all(cls.remember is Method.remember for cls in classes)
     if remembers_as_usual and (method["memory"] or {}).get("rule") == "balanced":
         method["memory"] = method["memory"] | {"rule": None}
     return method, schedule
@@ -114,7 +160,14 @@ def _split(file: File) -> tuple[File, File]:
             raise UserError(f"`{key}: {file[key]}` in the file of {file.get('name')} is not valid. {way}.")
     method = {key: file.get(key) for key in METHOD_KEYS} | {"algorithm": None}
     schedule = {key: file.get(key) for key in TIMING_KEYS} | {"algorithm": file.get("schedule")}
-    if file.get("_target_"):
+    if parts := {name: _split(part) for name, part in _parts(file).items()}:
+        method["algorithm"] = {"_target_": COMBINED} | {name: own["algorithm"] for name, (own, _) in parts.items()}
+        memories = [own["memory"] for own, _ in parts.values() if own["memory"]]
+        timings = [timing for _, timing in parts.values() if timing["replay"]]
+        if len(timings) > 1 or any(memory != memories[0] for memory in memories):
+            raise UserError(f"The methods of {file['name']} cannot be combined: each has its own memory or passes.")
+        method["memory"], schedule = next(iter(memories), None), next(iter(timings), schedule)
+    elif file.get("_target_"):
         cls = _class_of(file)
         values = method if issubclass(cls, Method) else schedule
         if values["algorithm"]:
@@ -138,7 +191,7 @@ def _class_of(file: Any) -> Any:
 
 
 def _changes_training(file: File) -> bool:
-    return bool(file.get("joint")) or issubclass(_class_of(file), Method)
+    return bool(file.get("joint") or file.get("combines")) or issubclass(_class_of(file), Method)
 
 
 def _users(key: str, written: File) -> set[str]:

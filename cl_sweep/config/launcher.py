@@ -34,13 +34,13 @@ class LauncherSettings:
     wait: bool = False
     estimate: bool = True  # whether a dry run times the model
     runs_per_gpu: Count = 1
+    gpus: Gpus = 1  # of a job, and those that adapter=full shards a run over
     # On one machine:
     devices: Annotated[Names, Field(min_length=1)] | None = None  # None is all that are visible
     workers: Count = 1  # without a GPU
     # On SLURM:
     partition: str | None = None
     account: str | None = None
-    gpus: Gpus = 1
     cpus: Count = 4
     memory_gb: Positive | None = 32
     minutes: Count = 240
@@ -62,3 +62,7 @@ class LauncherSettings:
                 raise UserError(f"The sbatch option '{name}' needs its long name without dashes, and a one-line value.")
             if name in self.sbatch and (way := MANAGED_SBATCH_OPTIONS.get(name.replace("_", "-"))):
                 raise UserError(f"launcher.sbatch.{name} cannot be set: {way}.")
+
+    @property
+    def gpu_count(self) -> int:
+        return int(str(self.gpus).rpartition(":")[2])

@@ -153,6 +153,7 @@ class RunSettings:
     stream: StreamSettings
     order: Count
     model: ModelSettings
+    adapter: Literal["lora", "dora", "rslora", "full"] = "lora"
     lora: LoraSettings
     data: DataSettings
     train: TrainSettings
@@ -181,6 +182,10 @@ class RunSettings:
             raise UserError(f"Order {self.order} of stream={self.stream.name} names a task twice; list each once.")
         if not self.tasks:
             raise UserError(f"Order {self.order} of stream={self.stream.name} has only held-out tasks. Train on one.")
+        if self.adapter == "full" and self.model.quantization:
+            raise UserError(
+                "adapter=full cannot train quantised weights. Leave out model.quantization, or the adapter."
+            )
         method, schedule = self.method, self.schedule
         if schedule.algorithm and not (method.memory and schedule.replay):
             raise UserError(f"method={method.name} has a schedule, so it needs `memory` and `replay` too.")
@@ -216,6 +221,11 @@ class RunSettings:
 
     def train_for(self, task: str) -> TrainSettings:
         return replace(self.train, epochs=(self.stream.epochs or {}).get(task, self.train.epochs))
+
+    @property
+    def shards(self) -> int:
+        """The processes among which the run is split."""
+        return max(1, self.launcher.gpu_count) if self.adapter == "full" else 1
 
     @property
     def study_dir(self) -> Path:

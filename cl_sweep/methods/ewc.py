@@ -27,6 +27,8 @@ class Ewc(Method):
     strength: NonNegative | None = None
     samples: Count = 128
 
+    compares_weights = True
+
     def __post_init__(self) -> None:
         self.parabola: dict[str, Any] = {}
 

@@ -11,6 +11,9 @@ from cl_sweep.methods import Method, Model, Task
 
 
 class IncLora(Method):
+    needs_pairs = True
+    restarts_adapter = True
+
     def begin_task(self, model: Model, task: Task) -> None:
         if task.index > 0:
             model.grow()

@@ -7,14 +7,14 @@ that of largest magnitude among all v_t, the later one in a tie, and what is eva
 
 Training goes on from θ_t. `rule=mean` averages the task vectors instead, which is task arithmetic.
 
-Departures: the paper merges whole models. Here the task vector is each layer's dense update B A, so the result has full
-rank. `merge=factors` merges A and B themselves, which is small but another method: the strength then acts on both.
+Departures: the paper merges whole models, as adapter=full does. With LoRA, the task vector is each layer's dense update
+B A. `merge=factors` merges A and B themselves, which is small but another method: the strength then acts on both.
 """
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from cl_sweep.methods import Method, Model, NonNegative, Task, Weights
+from cl_sweep.methods import Method, Model, NonNegative, Task, UserError, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +26,11 @@ class MagMax(Method):
     merge: Literal["dense", "factors"] = "dense"
     rule: Literal["largest", "mean"] = "largest"
 
+    compares_weights = True
+
     def begin_task(self, model: Model, task: Task) -> None:
+        if self.merge == "dense" and model.adapter == "dora":
+            raise UserError("A merge of each layer's B A would lose DoRA's magnitudes. Use method.merge=factors.")
         if task.index == 0:
             self.first = model.weights.detach().clone()
             self.merged: list[Tensor] = []
@@ -34,18 +38,19 @@ class MagMax(Method):
     def end_task(self, model: Model, task: Task) -> None:
         weights = model.weights.detach()
         # B starts at zero, so B A is the whole change of a layer.
-        vectors = (
-            [layer.B @ layer.A for layer in model.layers(weights)] if self.merge == "dense" else [weights - self.first]
-        )
+        vectors = [it.B @ it.A for it in model.layers(weights)] if self._is_dense(model) else [weights - self.first]
         if task.index > 0:
             vectors = [self.combine(old, new, task.index + 1) for old, new in zip(self.merged, vectors, strict=True)]
         self.merged = vectors
+
+    def _is_dense(self, model: Model) -> bool:
+        return self.merge == "dense" and model.adapter != "full"
 
     def combine(self, old: "Tensor", new: "Tensor", tasks: int) -> "Tensor":
         return new.where(new.abs() >= old.abs(), old) if self.rule == "largest" else old + (new - old) / tasks
 
     def weights_for(self, model: Model, task: Task) -> Weights:
-        if self.merge == "factors":
+        if not self._is_dense(model):
             return self.first + self.strength * self.merged[0]
         return [as_pair(self.strength * update) for update in self.merged]
 

@@ -1,8 +1,8 @@
 """MIGU: Du, Cheng, Luo, Qiu, Huang, Cheung, Cheng and Fu, Findings of EMNLP 2024, arXiv 2406.17245.
 
 For each trained matrix, n_j is the sum over a step's tokens of |output j|. The gradient of the rows with the smallest
-n_j, a share `strength` of them, is set to zero. The output of A is A x, and that of B the layer's whole output. Only
-gradients are masked, so Adam's momentum still moves a masked row.
+n_j, a share `strength` of them, is set to zero. The output of A is A x, and that of B or W the layer's whole output.
+Only gradients are masked, so Adam's momentum still moves a masked row.
 
 As in the authors' code, the rows below the interpolated quantile are masked, and the first task is left alone.
 `rule=paper` masks floor(strength × rows) rows in every task.
@@ -26,15 +26,17 @@ class Migu(Method):
     strength: Share = 0.7
     rule: Literal["paper", "code"] = "code"
 
+    needs_layers = True
+
     def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
         if not self.strength or (self.rule == "code" and self.task.index == 0):
             model.update(model.gradient(batch))
             return
         with model.summing_outputs(abs) as magnitudes:
             gradient = model.gradient(batch)
-        for layer, (of_a, of_b) in zip(model.layers(gradient), magnitudes, strict=True):
-            layer.A.mul_(self.kept_rows(of_a)[:, None])
-            layer.B.mul_(self.kept_rows(of_b)[:, None])
+        for layer, sums in zip(model.layers(gradient), magnitudes, strict=True):
+            for matrix, of_rows in zip(layer.matrices, sums, strict=True):
+                matrix.mul_(self.kept_rows(of_rows)[:, None])
         model.update(gradient)
 
     def replay(self, model: Model, batch: Sequence[Example], step: int) -> None:

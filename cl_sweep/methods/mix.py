@@ -21,8 +21,8 @@ class Mix(Method):
 
     needs_memory = True
 
-    def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
-        model.update(model.gradient([*batch, *mixed_in(self.memory, self.share, self.task, step)]))
+    def choose_batch(self, model: Model, step: int) -> Sequence[Example]:
+        return [*self.task.batch(step), *mixed_in(self.memory, self.share, self.task, step)]
 
 
 def mixed_in(memory: Sequence[Example], share: float, task: Task, step: int) -> list[Example]:

@@ -25,6 +25,9 @@ class OLora(Method):
     strength: NonNegative = 0.5
     norm_strength: NonNegative = 0.0
 
+    needs_pairs = True
+    restarts_adapter = True
+
     def begin_task(self, model: Model, task: Task) -> None:
         if task.index > 0:
             model.grow()

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class PerTask(Method):
+    restarts_adapter = True
+
     def __post_init__(self) -> None:
         self.adapters: dict[str, Tensor] = {}
 

@@ -37,12 +37,12 @@ class Ssr(Method):
                 f"{task.name}. Lower it, or raise memory.fraction."
             )
 
-    def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
+    def choose_batch(self, model: Model, step: int) -> Sequence[Example]:
         steps = self.task.steps // self.task.train.epochs
         epoch, within = divmod(step - 1, steps)
         order = self.task.random("rehearsal", epoch).sample(self.memory, len(self.memory))
         joining = order[within * len(order) // steps : (within + 1) * len(order) // steps]
-        model.update(model.gradient([*batch, *joining]))
+        return [*self.task.batch(step), *joining]
 
     def remember(self, model: Model, task: Task) -> Iterable[Example]:
         budget = self.memory.share(task) if self.budget is None else self.budget

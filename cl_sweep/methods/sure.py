@@ -26,6 +26,7 @@ class Sure(Method):
     interval: Count = 2
 
     needs_memory = True
+    compares_weights = True
 
     def begin_task(self, model: Model, task: Task) -> None:
         if task.index == 0:
@@ -37,15 +38,10 @@ class Sure(Method):
             half = max(1, self.task.train.batch_size // 2)
             gradient = (gradient + model.gradient(self.memory.sample(step, half))) / 2
         model.update(gradient)
-        self.follow(model.weights)
 
-    def replay(self, model: Model, batch: Sequence[Example], step: int) -> None:
-        model.update(model.gradient(batch))
-        self.follow(model.weights)
-
-    def follow(self, weights: "Tensor") -> None:
+    def after_update(self, model: Model, gradient: "Tensor", step: int, replaying: bool) -> None:
         decay = min(0.995, max(0.0, 1 - 4 / self.task.steps)) if self.decay is None else self.decay
-        self.slow = decay * self.slow + (1 - decay) * weights.detach()
+        self.slow = decay * self.slow + (1 - decay) * model.weights.detach()
 
     def remember(self, model: Model, task: Task) -> Iterable[Example]:
         quota = self.memory.capacity // (task.index + 1)

@@ -1,6 +1,6 @@
 """TaSL: Feng, Chu, Xu, Shi, Liu and Wu, ACL 2024, arXiv 2408.09857.
 
-A unit is one whole A or B matrix, and its importance the mean of Recurrent-KIF's score over its weights. The fifth of
+A unit is one whole tensor, and its importance the mean of Recurrent-KIF's score over its weights. The fifth of
 the units that matter most are marked, for this task and for the past. At a task's end, each unit becomes
 
     0.7 old + 0.3 new if both mark it,  old if only the past does,  new if only this task does,  and else their mean.
@@ -11,11 +11,10 @@ Departures: none from the authors' code, which means to skip a task's first 50 s
 `skipped_steps` skips at most half of a task.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Example, Method, Model, Share, Task, Whole
+from cl_sweep.methods import Method, Model, Share, Task, Whole
 from cl_sweep.methods.recurrent_kif import Importance, above_quantile
 
 if TYPE_CHECKING:
@@ -30,24 +29,25 @@ class Tasl(Method):
     quantile: Share = 0.8
     skipped_steps: Whole = 1
 
+    needs_layers = True
+    compares_weights = True
+
     def begin_task(self, model: Model, task: Task) -> None:
         self.old, self.importance = model.weights.detach().clone(), Importance(self.smoothing)
 
-    def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
-        gradient = model.gradient(batch)
-        model.update(gradient)
-        if step > min(self.skipped_steps, self.task.steps // 2):
+    def after_update(self, model: Model, gradient: "Tensor", step: int, replaying: bool) -> None:
+        if not replaying and step > min(self.skipped_steps, self.task.steps // 2):
             self.importance.add(model.weights, model.clipped(gradient))
 
     def end_task(self, model: Model, task: Task) -> None:
         scores = self.importance.scores()
-        present = scaled(scores.new_tensor([unit.mean().item() for unit in units(model, scores)]))
+        present = scaled(scores.new_tensor([unit.mean().item() for unit in model.tensors(scores)]))
         if task.index == 0:
             self.past = present
             return
         merged = model.weights.detach().clone()
         shares = self.old_shares(self.past, present)
-        for new, old, share in zip(units(model, merged), units(model, self.old), shares, strict=True):
+        for new, old, share in zip(model.tensors(merged), model.tensors(self.old), shares, strict=True):
             new.lerp_(old, share)
         model.set_weights(merged)
         self.past = scaled(0.7 * self.past + 0.3 * present)
@@ -55,10 +55,6 @@ class Tasl(Method):
     def old_shares(self, past: "Tensor", present: "Tensor") -> list[float]:
         cases = 2 * above_quantile(past, self.quantile).long() + above_quantile(present, self.quantile).long()
         return [OLD_SHARES[case] for case in cases.tolist()]
-
-
-def units(model: Model, vector: "Tensor") -> list["Tensor"]:
-    return [unit for layer in model.layers(vector) for unit in (layer.A, layer.B)]
 
 
 def scaled(scores: "Tensor") -> "Tensor":

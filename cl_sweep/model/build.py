@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from cl_sweep.model.device import choose_device, choose_precision, reuse_freed_m
 from cl_sweep.model.fast.engine import PackedEngine
 from cl_sweep.model.fast.frozen import DiskCache
 from cl_sweep.model.files import ADAPTER
+from cl_sweep.model.full import FactoredAdapter, FullAdapter
 from cl_sweep.model.learner import Learner
-from cl_sweep.model.loading import ANOTHER_MODEL, load_backbone, load_outline
+from cl_sweep.model.loading import ANOTHER_MODEL, load_backbone, load_config, load_outline
+from cl_sweep.model.lora_adapter import LoraAdapter
 from cl_sweep.model.targets import fit_targets, short_names, stack_names
 from cl_sweep.seeds import derive_seed
 from cl_sweep.store.identity import digest
@@ -30,8 +33,13 @@ CODE = digest([path.read_text("utf-8") for path in sorted(Path(__file__).parent.
 STORED_CONSTANT = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.(causal_mask|inv_freq|position_ids)$")
 
 
-def build_learner(settings: RunSettings, tokenizer: Any, folder: Path) -> Learner:
-    torch.set_num_threads(settings.compute.threads or DEFAULT_THREADS)
+def build_learner(
+    settings: RunSettings, tokenizer: Any, folder: Path, trained_rank: Callable[[int], int] | None = None
+) -> Learner:
+    """With `trained_rank`, adapter=full trains factors of the matrices."""
+    # `doctor` and `check` start no other processes, and try the run on one device.
+    shards = settings.shards if torch.distributed.is_initialized() else 1
+    torch.set_num_threads(settings.compute.threads or max(1, DEFAULT_THREADS // shards))
     device = choose_device(settings.compute.device)
     if device.index is not None:
         torch.cuda.set_device(device)  # or whatever names no device would take memory on GPU 0
@@ -40,19 +48,44 @@ def build_learner(settings: RunSettings, tokenizer: Any, folder: Path) -> Learne
             f"{folder} also holds an adapter, {ADAPTER[0]}, which training would partly overwrite.\n"
             "Move it away, or save the model with the adapter merged in, by PEFT's merge_and_unload."
         )
-    lora = replace(settings.lora, targets=fit_targets(load_outline(folder), settings.lora))
-    if lora.targets != settings.lora.targets:
-        log.info("In this model, the adapter goes on %s.", ", ".join(short_names(lora.targets)))
     precision = choose_precision(settings.model.precision, device)
-    backbone = load_backbone(folder, precision, device, settings.model.quantization)
-    warnings = _check_weights(backbone, folder)
-    adapter = Adapter(backbone, lora, derive_seed(settings.seed, "adapter"))
-    _check_a_pass(adapter)
+    if settings.adapter == "full":
+        adapter, warnings = _full_adapter(folder, precision, device, trained_rank, shards)
+    else:
+        adapter, warnings = _lora_adapter(folder, precision, device, settings)
     learner = Learner(adapter, tokenizer, settings.train, settings.compute)
     learner.warnings = warnings
     if device.type == "cpu" and not learner.why_plain:
         reuse_freed_memory()
     return learner
+
+
+def _lora_adapter(folder: Path, precision: str, device: torch.device, run: RunSettings) -> tuple[Adapter, list[str]]:
+    lora = replace(run.lora, targets=fit_targets(load_outline(folder), run.lora))
+    if lora.targets != run.lora.targets:
+        log.info("In this model, the adapter goes on %s.", ", ".join(short_names(lora.targets)))
+    backbone = load_backbone(folder, precision, device, run.model.quantization)
+    warnings = _check_weights(backbone, folder)
+    adapter = LoraAdapter(backbone, lora, derive_seed(run.seed, "adapter"), run.adapter)
+    _check_a_pass(backbone, dict(zip(adapter.layer_names, (it.weight for it in adapter.factors[1::2]), strict=True)))
+    return adapter, warnings
+
+
+def _full_adapter(
+    folder: Path, precision: str, device: torch.device, trained_rank: Callable[[int], int] | None, shards: int
+) -> tuple[Adapter, list[str]]:
+    if getattr(load_config(folder), "quantization_config", None):
+        raise UserError(f"The weights in {folder} are quantised, so adapter=full cannot train them. Use adapter=lora.")
+    backbone = load_backbone(folder, "fp32", device if shards == 1 else torch.device("cpu"))
+    warnings = _check_weights(backbone, folder)
+    _check_a_pass(backbone, {})
+    if shards > 1:
+        from cl_sweep.model.sharded import ShardedAdapter  # FSDP2 takes a second to import
+
+        return ShardedAdapter(backbone, precision, folder, device), warnings
+    if trained_rank:
+        return FactoredAdapter(backbone, precision, folder, trained_rank), warnings
+    return FullAdapter(backbone, precision, folder), warnings
 
 
 def cache_frozen_blocks(
@@ -86,9 +119,9 @@ def _check_weights(backbone: Any, folder: Path) -> list[str]:
 
 
 @torch.enable_grad()
-def _check_a_pass(adapter: Adapter) -> None:
-    """Follows the gradient of the logits of two tokens out of four, through transformers' own forward pass."""
-    model, embedded = adapter.model.get_base_model(), []
+def _check_a_pass(model: Any, ups: dict[str, Any]) -> None:
+    """Follows the gradient of the logits of two tokens out of four, to the input and to each layer's B."""
+    embedded = []
 
     def watch(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
         embedded.append(output.detach().requires_grad_())
@@ -101,15 +134,15 @@ def _check_a_pass(adapter: Adapter) -> None:
         logits = model(input_ids=tokens, attention_mask=(tokens < 17).long(), use_cache=False, **more).logits[:, :2]
     if not logits.isfinite().all():
         raise UserError("The untrained model gives NaN or infinity. Check config.json, or try model.precision=fp32.")
-    ups = [factor.weight for factor in adapter.factors[1::2]]
-    gradients = torch.autograd.grad(logits.float().logsumexp(-1).sum(), [*ups, *embedded[:1]], allow_unused=True)
+    watched = [*ups.values(), *embedded[:1]]
+    gradients = torch.autograd.grad(logits.float().logsumexp(-1).sum(), watched, allow_unused=True) if watched else ()
 
     if embedded and not model.config.is_encoder_decoder:
         seen, later = (part.float().norm() for part in gradients[-1].tensor_split([2], dim=1))
         if later > 1e-5 * seen:
             raise UserError(f"This model sees the tokens after the one that it predicts.\n{ANOTHER_MODEL}")
     # By kind, since a few tokens reach only some of a block's experts.
-    kinds = [re.sub(r"\.\d+\.", ".N.", name) for name in adapter.layer_names]
+    kinds = [re.sub(r"\.\d+\.", ".N.", name) for name in ups]
     reached = {kind for kind, gradient in zip(kinds, gradients, strict=False) if gradient is not None}
     if idle := [kind for kind in kinds if kind not in reached]:
         raise UserError(f"The adapter on {idle[0]} would get no gradient from text. Leave it out of lora.targets.")

@@ -51,7 +51,7 @@ class PlainEngine:
     has_hooks = False  # whether forward hooks are watching the adapted layers
 
     def __init__(self, adapter: Adapter, eos: int, compute: ComputeSettings) -> None:
-        self.adapter, self.model, self.eos = adapter, adapter.model.get_base_model(), eos
+        self.adapter, self.model, self.eos = adapter, adapter.backbone, eos
         self.device = adapter.weights.device
         # transformers' own switch acts in training mode only, which would turn the backbone's dropout on.
         for block in self.model.modules():
@@ -63,7 +63,12 @@ class PlainEngine:
 
     def answer_logits(self, batch: Batch, layout: Layout) -> Tensor:
         """The logits that predict the answers, with gradients."""
-        return self._at_answers(self._forward(batch, layout).logits, batch, layout)
+        if self.adapter.has_pairs:
+            return self._at_answers(self._forward(batch, layout).logits, batch, layout)
+        # The gradient of all weights needs the memory that the other tokens' logits would take.
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: self._at_answers(inputs[0], batch, layout)[None]):
+            return self._forward(batch, layout).logits[0]
 
     def probe(self, batch: Batch, generate: bool) -> tuple[Tensor, Tensor, Outputs]:
         """The final hidden states, features from which `logits` gives the logits, and any greedy outputs."""
@@ -78,8 +83,10 @@ class PlainEngine:
         return features
 
     def head_inputs(self, batch: Batch) -> Tensor:
-        """What the vocabulary head reads; or the logits, in a model that changes them after the head."""
+        """What the vocabulary head reads; or the logits, where the head trains or the model changes them after it."""
         layout, head, seen = self.layout(batch), self.model.get_output_embeddings(), []
+        if not self.adapter.has_pairs:
+            return self.answer_logits(batch, layout)
         with head.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output.clone()))):
             logits = self.answer_logits(batch, layout)
         inputs, outputs = (self._at_answers(values, batch, layout) for values in seen[-1])

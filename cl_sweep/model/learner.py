@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import cross_entropy, kl_div
 
 from cl_sweep.config.run import ComputeSettings, TrainSettings
@@ -22,7 +23,6 @@ from cl_sweep.model.engines import Outputs, PlainEngine, Seq2SeqEngine, greedy, 
 from cl_sweep.model.fast.engine import PackedEngine, why_plain
 from cl_sweep.model.fast.t5 import PackedT5Engine
 from cl_sweep.model.layout import Batch, Layout, by_example, pack, teacher_forced, to_device
-from cl_sweep.model.loading import DTYPES
 from cl_sweep.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -59,13 +59,11 @@ class Learner:
         self._watching: Callable[[Layout], AbstractContextManager[Any]] = nullcontext  # a training pass
         self.fitting: dict[str, int] = {}  # by kind of work: the padded tokens that fitted once memory had run out
 
-        model = adapter.model.get_base_model()
-        self.precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
-        self.why_plain = why_plain(compute, train, model.config)
-        plain, fast = (
-            (Seq2SeqEngine, PackedT5Engine) if model.config.is_encoder_decoder else (PlainEngine, PackedEngine)
-        )
-        self.engine = (plain if self.why_plain else fast)(adapter, tokenizer.eos_token_id, compute)
+        config, self.precision = adapter.backbone.config, adapter.precision
+        self.why_plain = why_plain(compute, train, config, adapter.kind)
+        plain, fast = (Seq2SeqEngine, PackedT5Engine) if config.is_encoder_decoder else (PlainEngine, PackedEngine)
+        engine: Any = plain if self.why_plain else fast
+        self.engine: PlainEngine = engine(adapter, tokenizer.eos_token_id, compute)
 
     @property
     def weights(self) -> Tensor:
@@ -96,37 +94,46 @@ class Learner:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def kernels(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def kernels(self) -> Iterator[None]:
         """For all work on the model. A CPU's kernels are deterministic as they are."""
-        return gpu_kernels(self.compute.deterministic) if self.device.type == "cuda" else nullcontext()
+        of_device = gpu_kernels(self.compute.deterministic) if self.device.type == "cuda" else nullcontext()
+        with of_device, self.adapter.working():
+            yield
 
     def new_optimizer(self) -> torch.optim.Optimizer:
-        betas = (0.9, self.train.beta2)
-        return torch.optim.AdamW([self.weights], betas=betas, weight_decay=self.train.weight_decay, foreach=False)
+        options: Any = {"foreach": False} if self.adapter.has_pairs else {"fused": True}
+        betas, pieces = (0.9, self.train.beta2), self.adapter.pieces(self.weights)
+        return torch.optim.AdamW(pieces, betas=betas, weight_decay=self.train.weight_decay, **options)
 
     @torch.enable_grad()
     def gradient(self, batch: Batch, dropout_seed: int | None, loss: TokenLoss | None = None) -> tuple[Tensor, Tensor]:
         """The mean loss over all answer tokens and its gradient, however the batch is split."""
-        target_count = sum(len(example.answer) for example in batch)
+        adapter, target_count = self.adapter, sum(len(example.answer) for example in batch)
         weights = _shard_weights(batch, self.train.loss_shards) if self.train.loss_shards > 1 else None
 
         def backward(part: Batch, rows: range) -> Tensor:
             if rows.start == 0:  # also where the batch starts over in smaller parts
-                for total in (self.adapter.gradient, *self.sums):
+                adapter.zero_gradient()
+                for total in self.sums:
                     total.zero_()
+            # The processes of a sharded run deal the rows out. One that gets none must still make the passes.
+            own = rows[adapter.shard :: adapter.shards]
+            rows = own or rows[:1]
+            part = [batch[row] for row in rows]
             layout = self.engine.layout(part)
-            if dropout_seed is not None and self.adapter.masks.rate:
+            if dropout_seed is not None and adapter.masks.rate:
                 self._draw_masks(dropout_seed, batch, rows, layout)
             with self._watching(layout), self._backbone_dropout(dropout_seed, rows):
                 logits = self.engine.answer_logits(part, layout).float()
             if loss is None:
                 losses = cross_entropy(logits, self._targets(part), reduction="sum" if weights is None else "none")
             else:
-                with self.adapter.pass_set_aside():  # `loss` may make a pass of its own
+                with adapter.pass_set_aside():  # `loss` may make a pass of its own
                     losses = _token_losses(loss, logits, part)
             if weights is not None:
-                losses = losses * to_device(np.concatenate(weights[rows.start : rows.stop]), self.device)
-            share = losses.sum() / target_count
+                losses = losses * to_device(np.concatenate([weights[row] for row in rows]), self.device)
+            share = losses.sum() / (target_count if own else math.inf)
             with self._backbone_dropout(dropout_seed, rows):  # for gradient checkpointing
                 share.backward()
             return share.detach()
@@ -134,8 +141,8 @@ class Learner:
         try:
             shares = self._in_parts("train", batch, backward, self.compute.micro_batch_size)
         finally:
-            self.adapter.masks.use(None)
-        return torch.stack(shares).sum(), self.adapter.gradient.clone()
+            adapter.masks.use(None)
+        return adapter.total(torch.stack(shares).sum()), self._without_held(adapter.take_gradient())
 
     @torch.enable_grad()
     def update(
@@ -145,10 +152,11 @@ class Learner:
         optimizer: torch.optim.Optimizer,
         lr: float,
         penalty: Callable[[], Tensor | None] = lambda: None,
+        edit: Callable[[Tensor], None] = lambda gradient: None,
     ) -> tuple[float, float]:
         """One optimiser step. Returns the loss, with any penalty, and the step's Euclidean length."""
         extra = penalty()
-        self.adapter.gradient.copy_(self.adapter.checked(gradient, "a gradient"))
+        gradient = self.adapter.checked(gradient, "a gradient").to(self.weights)
         if loss is None:
             loss = self.weights.new_zeros(())
         if extra is not None:
@@ -159,46 +167,100 @@ class Learner:
                     "The penalty has no gradient. Compute it from the live weights, model.weights or model.layers(); "
                     "a loss on examples belongs in `observe`."
                 )
-            extra.backward()
+            gradient = self.adapter.plus_gradient_of(extra, gradient)
             loss = loss + extra.detach().reshape(())
-        torch.nn.utils.clip_grad_norm_([self.weights], self.train.clip)
-        before = self.weights.detach().clone()
-        # torch refuses a step beyond float32. This one is let through, to be reported as not finite.
-        optimizer.param_groups[0]["lr"] = lr if lr < MAX_LR else float("inf")
-        optimizer.step()
-        # Summed in float64: in float32, a CPU's norm of a million weights is off in the fifth digit.
-        l2 = torch.linalg.vector_norm(self.weights.detach() - before, dtype=torch.float64)
+        with torch.no_grad():
+            edit(gradient)
+        l2 = self._step(self._without_held(gradient), optimizer, lr)
         loss_value, l2_value = torch.stack([loss.double(), l2]).tolist()  # the step's one wait for the device
         return loss_value, l2_value
 
-    @contextmanager
-    def summing_outputs(self, function: Callable[[Tensor], Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """For each layer, the sums of function(A x) and of function(its output) over the tokens of a `gradient`."""
-        self.sums = [self.weights.new_zeros(len(factor.weight)) for factor in self.adapter.factors]
-        self._watching, self.engine.has_hooks = partial(self._adding_to_sums, function), True
-        try:
-            yield list(zip(self.sums[::2], self.sums[1::2], strict=True))
-        finally:
-            self.sums, self._watching, self.engine.has_hooks = [], nullcontext, False
+    @torch.no_grad()
+    def _step(self, gradient: Tensor, optimizer: torch.optim.Optimizer, lr: float) -> Tensor:
+        """Clips the gradient, and returns the step's length."""
+        adapter, [group], lengths = self.adapter, optimizer.param_groups, []
+        pieces = adapter.pieces(gradient)
+        clip = (self.train.clip / (self._length(list(map(vector_norm, pieces))) + 1e-6)).clamp(max=1)
+        # torch refuses a step beyond float32. This one is let through, to be reported as not finite.
+        group["lr"] = lr if lr < MAX_LR else float("inf")
+        for weights, piece in zip(group["params"], pieces, strict=True):
+            before, weights.grad = weights.clone(), piece * clip
+            optimizer.step()
+            weights.grad = None
+            for held, as_it_was in zip(adapter.held_in(weights), adapter.held_in(before), strict=True):
+                held.copy_(as_it_was)  # against weight decay and momentum
+            # Summed in float64: in float32, a CPU's norm of a million weights is off in the fifth digit.
+            lengths.append(vector_norm(before.sub_(weights), dtype=torch.float64))
+        return self._length(lengths)
 
-    def _adding_to_sums(self, function: Callable[[Tensor], Tensor], layout: Layout) -> ExitStack:
+    def _length(self, of_pieces: list[Tensor]) -> Tensor:
+        return self.adapter.total(torch.stack(of_pieces).square().sum()).sqrt()
+
+    def _without_held(self, gradient: Tensor) -> Tensor:
+        for part in self.adapter.held_in(gradient):
+            part.zero_()
+        return gradient
+
+    @contextmanager
+    def summing_outputs(self, function: Callable[[Tensor], Tensor]) -> Iterator[list[tuple[Tensor, ...]]]:
+        """For each trained matrix of each layer, the sum of function(its output) over the tokens of a `gradient`."""
+        outputs = [self.adapter.outputs_of(layer) for layer in range(len(self.adapter.modules))]
+        sums = [tuple(self.weights.new_zeros(rows) for _, rows in own) for own in outputs]
+
         @torch.no_grad()
         def add(total: Tensor, counts: Tensor, module: Any, inputs: Any, output: Tensor) -> None:
             trainable = output.flatten(0, -2)[:, -len(total) :]  # frozen ranks come first
             total += counts @ function(trainable.float())
 
-        hooks, adapter = ExitStack(), self.adapter
-        for at, counts in enumerate(adapter.for_each_layer(layout, Layout.counts)):
-            for total, module in zip(self.sums[2 * at :], (adapter.factors[2 * at], adapter.modules[at]), strict=False):
-                hooks.enter_context(module.register_forward_hook(partial(add, total, counts)))
-        return hooks
+        def watch(layout: Layout) -> ExitStack:
+            hooks = ExitStack()
+            for at, counts in enumerate(self.adapter.for_each_layer(layout, Layout.counts)):
+                for (module, _), total in zip(outputs[at], sums[at], strict=True):
+                    hooks.enter_context(module.register_forward_hook(partial(add, total, counts)))
+            return hooks
+
+        self.sums, self._watching, self.engine.has_hooks = [total for own in sums for total in own], watch, True
+        try:
+            yield sums
+        finally:
+            self.sums, self._watching, self.engine.has_hooks = [], nullcontext, False
+
+    @torch.enable_grad()  # or the fast path would send a layer its tokens in pieces
+    def sum_over_inputs(self, function: Callable[[Tensor], Tensor], examples: Batch) -> list[Tensor]:
+        """For each layer, the sum over batches of function(its input, with a row for each token)."""
+        sums: dict[int, Tensor] = {}
+        owners: dict[int, int] = {}  # layers that read one input, such as q and v, share a sum
+        latest: list[Any] = [None, 0]  # input, and its first reader
+
+        @torch.no_grad()
+        def add(layer: int, rows: Tensor, module: Any, inputs: tuple[Tensor, ...]) -> None:
+            if inputs[0] is not latest[0]:
+                latest[:] = inputs[0], layer
+                sums[layer] = sums.get(layer, 0) + function(inputs[0].flatten(0, -2).index_select(0, rows).float())
+            owners[layer] = latest[1]
+
+        def forward(part: Batch, rows: range) -> None:
+            if rows.start == 0:
+                sums.clear()
+            layout = self.engine.layout(part)
+            with ExitStack() as hooks:
+                for at, slots in enumerate(self.adapter.for_each_layer(layout, lambda it: np.concatenate(it.slots))):
+                    hooks.enter_context(self.adapter.modules[at].register_forward_pre_hook(partial(add, at, slots)))
+                self.engine.answer_logits(part, layout)
+
+        self.engine.has_hooks = True
+        try:
+            self._in_parts("train", examples, forward, self.compute.micro_batch_size or self.train.batch_size)
+        finally:
+            self.engine.has_hooks = bool(self.sums)
+        return [sums[owners[layer]] for layer in range(len(self.adapter.modules))]
 
     def token_losses(self, logits: Tensor, example: Example) -> Tensor:
         return cross_entropy(logits, self._targets([example]), reduction="none")
 
     def fisher(self, examples: Batch) -> Tensor:
         """The diagonal empirical Fisher: the mean squared gradient of each answer's log-likelihood, without dropout."""
-        total = torch.zeros_like(self.adapter.gradient)
+        total = torch.zeros_like(self.weights)
         for example in examples:
             total += (self.gradient([example], dropout_seed=None)[1] * len(example.answer)) ** 2
         return total / len(examples)
@@ -218,7 +280,7 @@ class Learner:
     @torch.no_grad()
     def logits_from(self, features: Tensor) -> Tensor:
         """Logits pass as they are."""
-        head = self.adapter.model.get_output_embeddings()
+        head = self.adapter.backbone.get_output_embeddings()
         return (features if features.shape[-1] == len(head.weight) else head(features)).float()
 
     def hidden_states(self, examples: Batch) -> Tensor:
@@ -227,8 +289,9 @@ class Learner:
         probed = [self.probe(examples[at : at + size], generate=False) for at in range(0, len(examples), size)]
         return torch.stack([states[0].float() for part in probed for states in part.hidden])
 
+    @torch.no_grad()
     def embeddings(self, example: Example) -> Tensor:
-        return self.adapter.model.get_input_embeddings()(to_device(example.prompt, self.device)).float()
+        return self.adapter.backbone.get_input_embeddings()(to_device(example.prompt, self.device)).float()
 
     def generate(self, batch: Batch) -> list[str]:
         return [self.text(tokens) for tokens in self.generate_tokens(batch)]
@@ -272,7 +335,7 @@ class Learner:
 
     def distance(self, before: Sequence[Tensor], now: Sequence[Tensor]) -> float:
         difference = torch.cat(list(now)).float() - torch.cat(list(before)).to(self.device).float()
-        return torch.linalg.vector_norm(difference, dtype=torch.float64).item()
+        return vector_norm(difference, dtype=torch.float64).item()
 
     def _targets(self, batch: Batch) -> Tensor:
         return to_device(np.concatenate([example.answer for example in batch]), self.device)
@@ -295,11 +358,14 @@ class Learner:
             (len(it.prompt) + it.max_new_tokens if kind == "decode" else it.length for it in batch), default=1
         )
         size = max(1, int(min(size or math.inf, len(batch), self.fitting.get(kind, math.inf) / longest)))
+        self.adapter.before_passes()
         while True:
             try:
                 return [work(batch[start : start + size], rows[start : start + size]) for start in rows[::size]]
             except RuntimeError as error:
-                if not is_out_of_memory(error) or (not (had_graphs := self.engine.release()) and size == 1):
+                if not is_out_of_memory(error) or self.adapter.shards > 1:  # whose other processes would go on
+                    raise
+                if not (had_graphs := self.engine.release()) and size == 1:
                     raise
             torch.cuda.empty_cache()  # outside the handler, whose traceback keeps the failed attempt's tensors alive
             if not had_graphs:  # which give up their memory before a batch is split
@@ -315,11 +381,11 @@ class Learner:
             return
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(derive_seed(seed, "backbone", rows.start))
-            self.adapter.model.train()
+            self.adapter.backbone.train()
             try:
                 yield
             finally:
-                self.adapter.model.eval()
+                self.adapter.backbone.eval()
 
     def _draw_masks(self, seed: int, batch: Batch, rows: range, layout: Layout) -> None:
         """Dropout is drawn for the whole batch as the fast path packs it, so no engine and no split changes it."""

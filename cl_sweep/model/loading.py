@@ -73,19 +73,26 @@ def _model_class(config: Any) -> Any:
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    """Keeps transformers quiet, and turns its errors into the user's."""
+def quiet() -> Iterator[None]:
     verbosity, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
         yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if has_bars:
+            transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    """Turns transformers' errors into the user's."""
+    try:
+        with quiet():
+            yield
     except Exception as error:  # transformers, tokenizers and safetensors each raise their own kinds
         way_out = "Fetch the model again, upgrade transformers (remote code is never run), or name another model."
         if is_out_of_memory(error):
             way_out = "Try model.precision=bf16 or model.quantization=nf4, or a smaller model."
         raise UserError(f"Cannot load {folder} as a language model: {first_line(error)}.\n{way_out}") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if has_bars:
-            transformers.logging.enable_progress_bar()

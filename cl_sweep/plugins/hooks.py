@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def unknown_hooks(part: Any, files: Iterable[Path]) -> list[str]:
     used = {name for path in files for name in _names_used(parse_source(path), inside=())}
     used |= {field.name for field in fields(part)} if is_dataclass(part) else set()
 
-    messages = list(_wrong_signatures(part)) if role is Method else []
+    messages = [*_wrong_signatures(part), *_hidden_hooks(type(part))] if role is Method else []
     for cls in own:
         for name, value in vars(cls).items():
             if name in known or name in used or name.startswith("__"):
@@ -63,6 +64,21 @@ def _wrong_signatures(method: Method) -> Iterator[str]:
             fits = False
         if not fits:
             yield f"{type(method).__name__}.{name} should be defined as {name}(self, {', '.join(expected)})."
+
+
+def _hidden_hooks(cls: type) -> Iterator[str]:
+    """Of two methods that a class inherits from, the first hides the other's hooks unless it calls super()."""
+    bases = [base for base in cls.__mro__ if issubclass(base, Method) and base is not Method]
+    for name in (name for name, hook in vars(Method).items() if inspect.isfunction(hook)):
+        for first, second in pairwise(base for base in bases if name in vars(base)):
+            if "super" in getattr(getattr(vars(first)[name], "__code__", None), "co_names", ()):
+                continue
+            if not issubclass(first, second):
+                yield (
+                    f"{cls.__name__} inherits {name} from {first.__name__}, which hides that of {second.__name__}. "
+                    "To combine two methods, type their names with a plus, as in method=olora+lwf."
+                )
+            break
 
 
 def _names_used(node: ast.AST, inside: tuple[str, ...]) -> Iterator[str]:

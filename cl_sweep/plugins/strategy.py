@@ -8,19 +8,32 @@ from typing import Any, get_type_hints
 
 from cl_sweep.config.fields import validated
 from cl_sweep.config.method import MethodSettings, ScheduleSettings
+from cl_sweep.config.run import RunSettings
 from cl_sweep.errors import UserError, first_line
 from cl_sweep.methods import Method
+from cl_sweep.methods.combined import Combined, is_routed, overrides
 from cl_sweep.methods.interface.memory import ADD_A_MEMORY
+from cl_sweep.model.layer import NEEDS_PAIRS
 from cl_sweep.plugins.hooks import unknown_hooks
 from cl_sweep.plugins.sources import locate, own_files
 from cl_sweep.replay import Cue, Schedule
 
+ADAPTER_LABELS = {"dora": "DoRA", "rslora": "rsLoRA", "full": "all weights"}
+
 
 class Strategy:
-    def __init__(self, method: MethodSettings, schedule: ScheduleSettings) -> None:
+    @staticmethod
+    def of(run: RunSettings) -> "Strategy":
+        return Strategy(run.method, run.schedule, run.adapter, run.shards)
+
+    def __init__(
+        self, method: MethodSettings, schedule: ScheduleSettings, adapter: str = "lora", shards: int = 1
+    ) -> None:
         self.parts: dict[str, Any] = {}  # each method, schedule and cue, by its key
         self.files: dict[Path, Path] = {}  # the researcher's own modules
-        self.method = self._build(method.algorithm, "method", "method") or Method()
+        self.method = self._build(method.algorithm, "method", "method") or self.parts.setdefault("method", Method())
+        self.methods: list[Method] = self.method.methods if isinstance(self.method, Combined) else [self.method]
+        self.trained_rank = self.method.trained_rank if self._overrides("trained_rank") else None
         group, name = ("schedule", schedule.name) if schedule.name else ("method", method.name)
         self.schedule = self._build(schedule.algorithm, "schedule", group) or Schedule()
         if not isinstance(self.schedule, Schedule):
@@ -30,23 +43,39 @@ class Strategy:
             raise UserError(f"{group}={name} has cues, so its file needs `probe: ${{probe}}`.")
         if self.schedule.needs_budget and schedule.passes is None and not schedule.match:
             raise UserError(f"{group}={name} needs a number of passes: set {group}.passes=6 or {group}.match=gate.")
-        if (self.method.needs_memory or self._overrides("remember")) and not method.memory:
+        if (any(part.needs_memory for part in self.methods) or self._overrides("remember")) and not method.memory:
             raise UserError(f"method={method.name} needs a memory, and has none. {ADD_A_MEMORY}")
         if method.ema and self._overrides("weights_for"):
             raise UserError(f"method={method.name} chooses the weights that are evaluated, so ema.decay cannot apply.")
-        self.label = self._label(method, schedule)
+        if reason := self._why_not(adapter, shards):
+            raise UserError(f"method={method.name} {reason}")
+        self.label = self._label(method, schedule, adapter)
+
+    def _why_not(self, adapter: str, shards: int) -> str | None:
+        has_more = is_routed(self.method) or self._overrides("add_weights")
+        if adapter == "full" and (has_more or any(part.needs_pairs for part in self.methods)):
+            return NEEDS_PAIRS
+        if adapter == "dora" and is_routed(self.method):
+            return "weighs the pairs for each input, and DoRA's norm cannot follow that. Use adapter=lora or rslora."
+        if adapter != "full" and self.trained_rank:
+            return "trains factors of the backbone's own matrices. Use adapter=full."
+        if shards > 1 and (self.trained_rank or any(part.needs_layers for part in self.methods)):
+            return "needs whole matrices, which a sharded run does not have. Set launcher.gpus=1."
+        return None
 
     def unknown_hooks(self) -> list[str]:
         return [text for part in self.parts.values() for text in unknown_hooks(part, self.files.values())]
 
     def _overrides(self, hook: str) -> bool:
-        return getattr(type(self.method), hook) is not getattr(Method, hook)
+        return overrides(self.method, hook)
 
-    def _label(self, method: MethodSettings, schedule: ScheduleSettings) -> str:
+    def _label(self, method: MethodSettings, schedule: ScheduleSettings, adapter: str) -> str:
         label = method.label or self.schedule.label or method.name
         if schedule.name:
             label = f"{method.label or method.name} + {schedule.label or self.schedule.label or schedule.name}"
         variants = list(self.schedule.variants)
+        if adapter != "lora" and not self.trained_rank:
+            variants.append(ADAPTER_LABELS[adapter])
         if method.memory and method.memory.rule:
             displaces = " in place of its own" if self._overrides("remember") else ""
             variants.append(f"{method.memory.rule.replace('_', '-')} memory{displaces}")
@@ -69,7 +98,7 @@ class Strategy:
         except (TypeError, ValueError) as error:
             raise UserError(f"{typed_key} cannot be built: {first_line(error)}.") from error
         self.files |= {} if target.startswith("cl_sweep.") else own_files(target)
-        if isinstance(built, Method | Schedule | Cue):
+        if isinstance(built, Method | Schedule | Cue) and not isinstance(built, Combined):
             self.parts[key] = built
         return built
 

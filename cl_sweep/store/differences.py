@@ -10,7 +10,7 @@ from cl_sweep.store.planned import PlannedRun
 
 Settings = Mapping[str, Any]
 
-COMMON_SECTIONS = ("model", "lora", "data", "train", "eval")
+COMMON_SECTIONS = ("model", "adapter", "lora", "data", "train", "eval")
 # These reach only the methods that use them.
 METHODS_SECTIONS = ("lambda", "memory", "replay", "clock", "probe", "ema", "method", "schedule")
 NO_SETTINGS = (".name", ".label", "._target_", "data.mirror", "data.cache_dir")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -73,6 +74,7 @@ class RunFolder:
         self.log_path = self.path / "run.log"
         self.adapter_path = self.path / "adapter"
         self.kept_adapters_path = self.path / "adapters"
+        self.shards_path = self.path / "shards"  # a folder like this one for each further process of a sharded run
         self.state_path = self.path / "state.json"
         self.disk_full_path = self.path / ".disk-full"
         self.diverged_path = self.path / ".diverged"
@@ -98,6 +100,7 @@ class RunFolder:
         notes = self.state_path, self.disk_full_path, self.diverged_path, self.tags_path
         for path in (*self.checkpoint_paths(), *self.path.rglob(".*.partial"), *self.path.glob(".idle-*"), *notes):
             path.unlink(missing_ok=True)
+        shutil.rmtree(self.shards_path, ignore_errors=True)
 
     def predictions_path(self, stage: int, task: int, task_name: str) -> Path:
         return self.path / "predictions" / f"after-{stage + 1:02d}" / f"{task + 1:02d}-{slug(task_name)}.jsonl"

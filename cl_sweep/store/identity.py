@@ -40,7 +40,8 @@ def run_identity(
             "quantization": settings.model.quantization,
             **model_marks,
         },
-        "lora": asdict(settings.lora),
+        "adapter": settings.adapter,
+        "lora": {} if settings.adapter == "full" else asdict(settings.lora),
         "data": {key: getattr(data, key) for key in ("max_input_tokens", "holdout", "template", "cut")},
         "train": asdict(settings.train) | {"epochs": epochs if len(set(epochs.values())) > 1 else min(epochs.values())},
         # Where it acts, it marks the task's checksums.

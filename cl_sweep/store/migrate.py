@@ -18,6 +18,7 @@ Values = dict[str, Any]
 # Keys added after the first release, as (section, key), with the value that keeps the old behaviour. At that value
 # they are left out of the identity, so that no finished run is orphaned. A class's section is its `_target_`.
 LATER_KEYS: dict[tuple[str, str], Any] = {
+    ("", "adapter"): "lora",
     ("memory", "rule"): None,
     ("model", "quantization"): None,
     ("model", "own_turn_end"): False,
@@ -128,6 +129,7 @@ def todays_checkpoint(saved: Values) -> Values:
     """`finish_restoring` does what takes the run itself."""
     state = saved["runner"]
     state["costs"] = _with_penalty_as_method(state["costs"])
+    state.setdefault("held", ())
     if saved["format_version"] == 1:
         kept = {key: state["record"][key] for key in ("scores", "invalid", "replays", "warnings", "first_stage_reused")}
         state |= {

@@ -86,7 +86,9 @@ def _timing_key(run: PlannedRun) -> str:
     """The same for runs that differ in nothing that bears on the model's size or its arithmetic."""
     settings, compute = run.settings, replace(run.settings.compute, reuse_first_task=True)
     sizes = settings.train.batch_size, settings.data.max_input_tokens, settings.eval.max_new_tokens
-    return digest([run.identity["model"], repr([settings.lora, compute, settings.eval.fit_answers, sizes])])
+    return digest(
+        [run.identity["model"], repr([settings.adapter, settings.lora, compute, settings.eval.fit_answers, sizes])]
+    )
 
 
 def kept_timing_path(run: PlannedRun) -> Path:

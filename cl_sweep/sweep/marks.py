@@ -84,7 +84,7 @@ def _has_fitted_targets(settings: RunSettings, model: ModelFiles) -> bool:
 
     if read_note(model.folder / "config.json").get("model_type") in HAVE_ONE_KIND_OF_BLOCK:
         return False
-    question = "targets", model.fingerprint, settings.lora.targets, settings.lora.layers
+    question = "fitted targets", model.fingerprint, settings.lora.targets, settings.lora.layers
     return _remembered(question, settings.data.cache, find)
 
 

@@ -49,7 +49,7 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
     # All that can be checked without a model comes first, since fetching one may take minutes.
     sources = Sources()
     for point in points:
-        for message in Strategy(point.settings.method, point.settings.schedule).unknown_hooks():
+        for message in Strategy.of(point.settings).unknown_hooks():
             raise UserError(message)
         sources.checksums(point.settings)
     locate_model, existing = cache(fetch_model if download else find_model), cache(_existing_folders)
@@ -70,7 +70,7 @@ def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:
         )
         if digest(other := named_by_class(identity)) in existing(settings.study_dir):
             identity = other
-        run_hash, label = digest(identity), Strategy(settings.method, settings.schedule).label
+        run_hash, label = digest(identity), Strategy.of(settings).label
         name = f"{_readable_name(settings, label)}-{run_hash if model else '?' * HASH_LENGTH}"
         run = PlannedRun(
             settings=settings,

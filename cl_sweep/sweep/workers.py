@@ -53,7 +53,9 @@ def shared_first_tasks(works: Sequence[Work]) -> list[Work]:
     alike = defaultdict(list)
     for run in (work.run for work in works):
         settings = run.settings
-        is_plain = len(settings.tasks) > 1 and not (settings.method.joint or settings.method.ema)
+        is_plain = len(settings.tasks) > 1 and not (
+            settings.method.joint or settings.method.ema or settings.adapter == "full"
+        )
         if settings.compute.reuse_first_task and is_plain and not run.folder.checkpoint_paths():
             alike[run.first_task_stem].append(run)
     return [Work(runs[0], f"the first task of {len(runs)} runs", runs) for runs in alike.values() if len(runs) > 1]
@@ -66,7 +68,7 @@ def run_here(works: Sequence[Work], stop: StopRequest) -> None:
         run_on_workers([*first_tasks, *works], places[: len(works)], stop)
         return
     if settings.launcher.devices:
-        os.environ["CUDA_VISIBLE_DEVICES"] = settings.launcher.devices[0]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(settings.launcher.devices[: settings.shards])
     # In turn, the first run hands its first task on, unless it has a plug-in.
     ahead = [work for work in first_tasks if any("plugins" in run.identity["method"] for run in work.first_task_of)]
     for work in (*ahead, *works):
@@ -81,6 +83,8 @@ def local_places(settings: RunSettings, runs: int) -> list[Place]:
         log.warning("On a GPU, only launcher.runs_per_gpu counts, and on a CPU only launcher.workers.")
     if not gpus:
         return [Place(f"CPU {at}", share_of_cores(workers)) for at in range(workers)] if workers > 1 else []
+    if (size := settings.shards) > 1 and len(gpus) >= size:  # a sharded run takes several
+        gpus = [",".join(map(str, gpus[at : at + size])) for at in range(0, len(gpus) - size + 1, size)]
     # In this order, every GPU has a run before any has two.
     names = [(f"GPU {gpu or settings.compute.device}", gpu, at) for at in range(1, per_gpu + 1) for gpu in gpus]
     threads = share_of_cores(len(names))

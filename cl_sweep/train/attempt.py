@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from cl_sweep.config.method import MethodSettings, ScheduleSettings
@@ -12,11 +13,12 @@ from cl_sweep.model.device import choose_device, choose_precision, unused_gpu_wa
 from cl_sweep.store import migrate
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.build import load_runner
-from cl_sweep.train.checkpoint import load_checkpoint, load_state, restore, save_checkpoint, state_of
+from cl_sweep.train.checkpoint import check_disk, load_checkpoint, load_state, restore, save_checkpoint, state_of
 from cl_sweep.train.first_task import FirstTaskWriter, share_first_task, stored_path
 from cl_sweep.train.progress import Progress, log_result
 from cl_sweep.train.recorder import Recorder, Written
 from cl_sweep.train.result import data_warnings, describe_environment, describe_tasks, make_result
+from cl_sweep.train.shards import from_all
 from cl_sweep.train.signals import StopRequest
 from cl_sweep.train.tracking import Tracker
 
@@ -28,7 +30,7 @@ REPORT_EVERY_SECONDS = 5
 class Attempt:
     def __init__(self, run: PlannedRun) -> None:
         self.run, self.folder = run, run.folder
-        saved = load_checkpoint(run.folder)
+        saved = load_checkpoint(run.folder, partial(from_all, run=run))
         self.environments: list[dict[str, Any]] = saved["environments"] if saved else []
         self._check_precision()
 
@@ -39,6 +41,8 @@ class Attempt:
         if self.environments[-1:] != [environment]:
             self.environments.append(environment)
         self._introduce()
+        if not self.runner.learner.adapter.shard:
+            check_disk(run.folder, self.runner)
 
         if saved:
             restore(self.runner, migrate.todays_checkpoint(saved)["runner"])
@@ -54,7 +58,11 @@ class Attempt:
         try:
             with runner.learner.kernels():
                 self._loop(stop, live)
-                result = self._finish() if runner.finished else None
+                if runner.finished:
+                    self.recorder.finish()
+                from_all(None, self.run)  # the first process ends the others, so they must have done their writing
+            if runner.finished and not runner.learner.adapter.shard:
+                result = self._write_result()
         finally:
             tracker.close(result, was_stopped=not runner.finished and bool(stop))
         return runner.finished
@@ -65,7 +73,7 @@ class Attempt:
         with self.progress.shown(live):
             if self.resumed:
                 log.info("Resuming at %s", self.progress.position())
-            while not (runner.finished or stop):
+            while not (runner.finished or self._agreed(bool(stop))):
                 if time.monotonic() - reported_at > REPORT_EVERY_SECONDS:
                     self.recorder.flush()
                     self.folder.write_state("running", self.progress.position(), self.progress.seconds_left)
@@ -77,14 +85,15 @@ class Attempt:
                     raise
                 self._share_first_task()
                 self.progress.update()
-                if (
-                    runner.cursor.phase == "start"
-                    or time.monotonic() - saved_at >= self.run.settings.checkpoint.seconds
-                ):
+                is_due = self._agreed(time.monotonic() - saved_at >= self.run.settings.checkpoint.seconds)
+                if is_due or runner.cursor.phase == "start":
                     self._save()
                     saved_at = time.monotonic()
         if not runner.finished:
             self._save()
+
+    def _agreed(self, decision: bool) -> bool:
+        return from_all(decision, self.run)[0]
 
     def _share_first_task(self) -> None:
         runner = self.runner
@@ -96,8 +105,7 @@ class Attempt:
         state = {"runner": state_of(self.runner), "environments": self.environments}
         save_checkpoint(self.folder, state | {"written": asdict(self.recorder.flush())})
 
-    def _finish(self) -> dict[str, Any]:
-        self.recorder.finish()
+    def _write_result(self) -> dict[str, Any]:
         with self.folder.editing():
             result = make_result(self.run, self.runner, self.data, self.data_warnings, self.environments)
             write_json(self.folder.result_path, result)
@@ -123,6 +131,10 @@ class Attempt:
         log.info("%s on %s in %s", self.run.settings.model.path, environment["device"], environment["precision"])
         if warning := unused_gpu_warning(self.run.settings.compute.device, learner.device):
             log.warning("%s", warning)
+        if learner.adapter.shards > 1:
+            log.info("Sharded over %d processes.", learner.adapter.shards)
+        elif self.run.settings.launcher.gpu_count > 1 and learner.adapter.has_pairs:
+            log.warning("launcher.gpus shards adapter=full only, so this run uses one GPU.")
         if learner.why_plain:
             log.info("Taking the plain path, which is slower: %s.", learner.why_plain)
         for task in self.data.values():
@@ -137,6 +149,11 @@ class Attempt:
             log.info("%d of %d inputs are cut to %d tokens.", cut, total, self.run.settings.data.max_input_tokens)
         for warning in self.data_warnings:
             log.warning("%s", warning)
+
+
+def follow(run: PlannedRun) -> None:
+    """What each further process of a sharded run does."""
+    Attempt(run).work(StopRequest(), live=False)
 
 
 def train_first_task(run: PlannedRun, stop: StopRequest, live: bool) -> bool:

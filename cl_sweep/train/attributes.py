@@ -18,6 +18,7 @@ from torch import Tensor
 
 from cl_sweep.data.encoding import Example
 from cl_sweep.errors import UserError, first_line
+from cl_sweep.model.adapter import own_part
 from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.replay import Schedule
 from cl_sweep.store.migrate import MOVED_MODULES, todays_part
@@ -45,7 +46,7 @@ SAFE_NAMES = {
 
 class Attributes:
     def __init__(self, strategy: Strategy, live: dict[str, Any], weights: Tensor, stages: Stages) -> None:
-        self.owners = strategy.parts | {"method": strategy.method}
+        self.owners = strategy.parts
         self.weights, self.stages = weights, stages
         packages = {place.parts[0] for place in strategy.files} | {type(it).__module__ for it in self.owners.values()}
         self.own_packages = {name.partition(".")[0] for name in packages} - {"cl_sweep"}
@@ -126,7 +127,7 @@ def _is_constant(value: Any, owner: Any) -> bool:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return own_part(tensor).untyped_storage().data_ptr()
 
 
 class _Pickler(pickle.Pickler):
@@ -207,7 +208,7 @@ class _Unpickler(pickle.Unpickler):
     def _moved(self, tensor: Tensor) -> Tensor:
         """Each storage moves as a whole, so that views of one tensor stay views of it."""
         device = self.run.weights.device
-        if tensor.layout != torch.strided or not tensor.numel():
+        if tensor.layout != torch.strided or not tensor.numel() or own_part(tensor) is not tensor:
             return tensor.to(device).detach()
         key = str(tensor.dtype), _address(tensor)
         if key not in self.built:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cl_sweep.model.adapter import Adapter
+from cl_sweep.model.lora_adapter import LoraAdapter
 
 
 class MovingAverage:
@@ -17,10 +18,12 @@ class MovingAverage:
     def follow(self, has_stepped: bool) -> None:
         adapter, weights = self.adapter, self.adapter.weights.detach()
         average, *frozen = self.snapshot
-        if adapter.frozen_rank > len(frozen[0]):
+        if not isinstance(adapter, LoraAdapter):
+            frozen = adapter.frozen
+        elif adapter.frozen_rank > len(frozen[0]):
             # A task goes on being evaluated with the average of its pair, or the switch would count as forgetting.
             with adapter.using(self.snapshot):
-                frozen = [factor.joined().detach().clone() for factor in adapter.factors]
+                frozen = adapter.all_ranks()
         if self.pairs_started != adapter.pairs_started:  # a new pair has nothing in common with the last
             average = weights.clone()
         elif has_stepped:

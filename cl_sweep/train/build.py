@@ -12,6 +12,7 @@ from cl_sweep.data.tasks import TextTask
 from cl_sweep.model.build import build_learner, cache_frozen_blocks
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_config, load_tokenizer
+from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.loop import Runner
 from cl_sweep.train.result import describe_environment, what_rounds
@@ -38,10 +39,10 @@ def build_runner(
     model_folder: Path,
     budgets: dict[str, int] | None = None,
 ) -> Runner:
-    stages = Stages(settings, tasks, budgets)
-    learner = build_learner(settings, encoder.tokenizer, model_folder)
+    stages, strategy = Stages(settings, tasks, budgets), Strategy.of(settings)
+    learner = build_learner(settings, encoder.tokenizer, model_folder, strategy.trained_rank)
     learner.stop_token = encoder.stop_token
-    return Runner(learner, encoder, stages, settings)
+    return Runner(learner, encoder, stages, settings, strategy)
 
 
 def load_runner(run: PlannedRun, budgets: dict[str, int] | None = None) -> tuple[list[TextTask], Runner]:

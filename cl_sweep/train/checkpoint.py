@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import pickle
+import shutil
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,12 @@ from cl_sweep.train.loop import Runner
 from cl_sweep.train.position import Cursor, Record
 
 log = logging.getLogger(__name__)
+State = dict[str, Any]
 DIGEST_BYTES = 32
+ANNOUNCED_BYTES = 10**8
 
 
-def save_state(path: Path, state: dict[str, Any]) -> None:
+def save_state(path: Path, state: State) -> None:
     """Straight to the file, so that memory holds no copy of the state."""
     with replacing(path) as file:
         file.seek(DIGEST_BYTES)
@@ -38,7 +42,7 @@ def _checksum(file: Any) -> bytes:
     return hashlib.file_digest(file, "sha256").digest()
 
 
-def load_state(path: Path) -> dict[str, Any] | None:
+def load_state(path: Path) -> State | None:
     """None if the file is damaged."""
     with path.open("rb") as file:
         if file.read(DIGEST_BYTES) != _checksum(file):
@@ -55,7 +59,7 @@ def load_state(path: Path) -> dict[str, Any] | None:
     return state
 
 
-def save_checkpoint(folder: RunFolder, state: dict[str, Any]) -> None:
+def save_checkpoint(folder: RunFolder, state: State) -> None:
     """The last two are kept, so that one damaged file costs minutes and not the run."""
     earlier = folder.checkpoint_paths()
     number = int(earlier[0].stem.rpartition("-")[2]) + 1 if earlier else 1
@@ -64,38 +68,61 @@ def save_checkpoint(folder: RunFolder, state: dict[str, Any]) -> None:
         path.unlink()
 
 
-def load_checkpoint(folder: RunFolder) -> dict[str, Any] | None:
+def load_checkpoint(folder: RunFolder, from_all: Callable[[Any], list[Any]] = lambda own: [own]) -> State | None:
+    """The newest that is whole, in a sharded run for every process."""
+    for path in folder.path.glob(".checkpoint-*.partial"):  # of a process that was killed while it wrote
+        path.unlink()
     paths = folder.checkpoint_paths()
-    for at, path in enumerate(paths):
-        if (state := load_state(path)) is not None:
-            for newer in paths[:at]:
-                log.warning("%s is damaged; going on from the checkpoint before it.", newer.name)
-                newer.unlink()
-            return state
-    if paths:
+    names = from_all({path.name for path in paths})
+    state, whole = None, ""
+    for name in sorted(set.intersection(*names), reverse=True):
+        if all(from_all((state := load_state(folder.path / name)) is not None)):
+            whole = name
+            break
+    # A kill may come between two processes' first checkpoints.
+    if not whole and (set.intersection(*names) or set.union(*names) - {"checkpoint-00000001.ckpt"}):
         raise UserError(
-            f"{paths[0]} is damaged, and no earlier checkpoint is whole.\n"
+            f"{folder.path / max(set.union(*names))} is damaged, and no earlier checkpoint is whole.\n"
             "Restore it from a backup, or delete this run's checkpoint files to start the run again."
         )
-    return None
+    for newer in (path for path in paths if path.name > whole):
+        log.warning("%s is damaged; going on from the checkpoint before it.", newer.name)
+        newer.unlink()
+    return state
 
 
-def state_of(runner: Runner) -> dict[str, Any]:
+def check_disk(folder: RunFolder, runner: Runner) -> None:
+    """Beside the last two checkpoints, a third is being written. What a method keeps comes on top."""
+    adapter, moments = runner.learner.adapter, 2 * (1 + bool(runner.replay))
+    size = 4 * len(adapter.weights) * (1 + moments) + sum(tensor.nbytes for tensor in adapter.frozen)
+    free = shutil.disk_usage(folder.path).free + sum(path.stat().st_size for path in folder.path.rglob("*.ckpt"))
+    needs = f"This run's checkpoints take up to {3 * size / 1e9:.1f} GB, as each has {size / 1e9:.1f}"
+    if 3 * size > free:
+        raise UserError(f"{needs}, but its disk has {free / 1e9:.1f} GB free. Make room, or choose another output_dir.")
+    if size > ANNOUNCED_BYTES:
+        log.info("%s. They are deleted when it finishes. The disk has %.0f GB free.", needs, free / 1e9)
+
+
+def state_of(runner: Runner) -> State:
     stage = None if runner.finished or runner.cursor.phase in ("zero_shot", "start") else runner.stage
     stream = {"memory": list(runner.memory), "draws": runner.memory.draws, "stage": stage}
-    return {
+    state = {
         "cursor": asdict(runner.cursor),
         "record": asdict(runner.record),
         "costs": {account: asdict(cost) for account, cost in runner.costs.items()},
         "weights": runner.learner.weights.detach(),
         "frozen": runner.learner.adapter.frozen,
+        "held": runner.learner.adapter.held,
         "evaluated_weights": runner.evaluated_weights,
         "parts": {name: part.state_dict() for name, part in _stateful_parts(runner).items()},
         "attributes": runner.attributes.dump(beside=stream),
     }
+    return runner.learner.adapter.for_checkpoint(state)
 
 
-def restore(runner: Runner, state: dict[str, Any]) -> None:
+def restore(runner: Runner, state: State) -> None:
+    state = runner.learner.adapter.from_checkpoint(state)
+    runner.learner.adapter.held = state["held"]
     runner.cursor, runner.record = Cursor(**state["cursor"]), Record(**state["record"])
     runner.costs = {account: Cost(**cost) for account, cost in state["costs"].items()}
     runner.learner.set_weights(state["weights"])
@@ -110,6 +137,6 @@ def restore(runner: Runner, state: dict[str, Any]) -> None:
             runner.enter(stream["stage"])
 
 
-def _stateful_parts(runner: Runner) -> dict[str, Any]:
+def _stateful_parts(runner: Runner) -> State:
     parts = {"schedule": runner.schedule, "prober": runner.prober, "average": runner.average, **runner.optimizers}
     return {name: part for name, part in parts.items() if part is not None}

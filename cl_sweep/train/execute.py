@@ -64,11 +64,13 @@ def _attempt(run: PlannedRun, stop: StopRequest, live: bool) -> Outcome:
         run.folder.write_state("running", "loading")
         _check_unchanged(run)
         code_version()  # read now, before a checkout can change under a long run
-        from cl_sweep.train.attempt import Attempt  # the first import of torch
+        from cl_sweep.train.attempt import Attempt, follow  # the first import of torch
+        from cl_sweep.train.shards import other_processes
 
-        attempt = Attempt(run)
-        if attempt.work(stop, live):
-            return Outcome("finished", progressed=True)
+        with other_processes(run, follow):
+            attempt = Attempt(run)
+            if attempt.work(stop, live):
+                return Outcome("finished", progressed=True)
         where = attempt.progress.position()
         log.info("Stopped by %s and saved at %s. The same command goes on from there.", stop.signals[0].name, where)
         return Outcome("interrupted", f"{stop.signals[0].name} at {where}", progressed=attempt.progress.pieces > 0)

@@ -8,7 +8,7 @@ takes the weights that another run has stored or, if there are none and all its 
 import copy
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cl_sweep.data.encoding import Example
+from cl_sweep.model.lora_adapter import LoraAdapter
 from cl_sweep.store.costs import Cost
 from cl_sweep.store.identity import digest
 from cl_sweep.store.planned import PlannedRun
@@ -35,12 +36,10 @@ def stored_path(run: PlannedRun, runner: Runner) -> Path:
 def share_first_task(run: PlannedRun, runner: Runner) -> None:
     """For a run that is about to begin its first task."""
     adapter, path = runner.learner.adapter, stored_path(run, runner)
+    if not isinstance(adapter, LoraAdapter) or adapter.extra or adapter.router.has_rule:  # a whole model is too large
+        return
     stored = load_state(path) if path.is_file() else None
-    if (
-        adapter.extra
-        or adapter.router.has_rule
-        or not (stored or {"plugins", "edited"}.isdisjoint(run.identity["method"]))
-    ):
+    if not (stored or {"plugins", "edited"}.isdisjoint(run.identity["method"])):
         return
     initial = adapter.weights.detach().clone()
     runner.advance()
@@ -146,11 +145,12 @@ class StandIn(TorchFunctionMode):
         self.gradients.append(weakref.ref(gradient))
         return None, gradient
 
-    def update(self, loss: Any, gradient: Any, optimizer: Any, lr: float, penalty: Callable[[], Any]) -> Any:
+    def update(self, loss: Any, gradient: Any, optimizer: Any, lr: float, penalty: Any, edit: Any) -> Any:
         call = self.runner.model.call
         is_next = call.step == self.steps_done + 1 == len(self.gradients) and gradient is self.gradients[-1]()
-        if not (is_next and lr == call.lr and penalty() is None):
+        if not (is_next and lr == call.lr and penalty() is None) or self.runner.learner.adapter.held:
             self._give_up()
+        edit(gradient)
         self.steps_done += 1
         return self.steps[self.steps_done - 1]
 

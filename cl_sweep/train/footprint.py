@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cl_sweep.data.encoding import Example
 from cl_sweep.methods import Model, Task
+from cl_sweep.model.adapter import own_part
 
 BYTES_A_TOKEN = 4
 NOT_KEPT = (Model, Task, ModuleType, Logger, type, str, bytes, int, float)
@@ -26,9 +27,9 @@ def footprint(kept: Iterable[Any], weights: Tensor) -> tuple[int, int]:
         elif isinstance(value, np.ndarray):
             sizes[id(value)] = value.nbytes
         else:
-            storage = value.to_dense().untyped_storage()
-            sizes[storage.data_ptr()] = storage.nbytes()
-    sizes.pop(weights.untyped_storage().data_ptr(), None)
+            storage = own_part(value).to_dense().untyped_storage()
+            sizes[storage.data_ptr()] = storage.nbytes() if own_part(value) is value else value.nbytes
+    sizes.pop(own_part(weights).untyped_storage().data_ptr(), None)
     return len(examples), sum(sizes.values()) + BYTES_A_TOKEN * sum(example.length for example in examples)
 
 

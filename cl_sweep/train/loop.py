@@ -4,8 +4,9 @@
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +15,7 @@ from cl_sweep.data.batches import count_steps, nth_batch, scoring_batches
 from cl_sweep.data.encoding import Encoder, Example
 from cl_sweep.errors import Diverged, UserError
 from cl_sweep.methods import Model
-from cl_sweep.methods.interface.hook_call import HookCall
+from cl_sweep.methods.interface.hook_call import HookCall, UpdateHooks
 from cl_sweep.methods.interface.task import Step
 from cl_sweep.metrics import score_answer
 from cl_sweep.model.adapter import Snapshot, are_equal
@@ -39,11 +40,13 @@ def _joined(own: Event, more: dict[str, float]) -> Event:
 
 
 class Runner:
-    def __init__(self, learner: Learner, encoder: Encoder, stages: Stages, settings: RunSettings) -> None:
+    def __init__(
+        self, learner: Learner, encoder: Encoder, stages: Stages, settings: RunSettings, strategy: Strategy
+    ) -> None:
         self.learner, self.stages, self.settings = learner, stages, settings
         self.tasks, self.memory = stages.encoded, stages.memory
-        strategy = Strategy(settings.method, settings.schedule)
         self.method, self.schedule = strategy.method, strategy.schedule
+        self.methods = strategy.methods  # several, if it is a combination
         self.replay, self.probe = settings.schedule.replay, settings.schedule.probe
         self.model = Model(learner, encoder)
         install_router(self.method, self.model, learner.adapter, settings.seed, len(stages))
@@ -59,7 +62,7 @@ class Runner:
         self.unscored: list[list[int]] = []  # the batches left of the task being evaluated
         self._new_optimizers()
         if self.settings.method.memory:
-            object.__setattr__(self.method, "memory", self.memory)
+            self._give_methods("memory", self.memory)
         live = {"model": self.model, "memory": self.memory, "prober": self.prober}
         self.attributes = Attributes(strategy, live, learner.weights, stages)
 
@@ -87,7 +90,7 @@ class Runner:
 
     def enter(self, stage: Stage) -> None:
         """Tells all who need to know which stage it is. Resuming does this too."""
-        object.__setattr__(self.method, "task", stage)
+        self._give_methods("task", stage)
         self.memory.task = stage
         self.prober.use(stage.probes)
 
@@ -175,6 +178,7 @@ class Runner:
         if self.settings.method.memory and self.cursor.stage < len(self.stages) - 1:
             with self.calling("remember"):
                 self._remember()
+        self._new_optimizers()  # their state is of no more use, and may be twice the model's size
         self.cursor.phase = "score"
 
     def _remember(self) -> None:
@@ -186,7 +190,7 @@ class Runner:
             self.memory.extend(joining)
 
     def measure_footprint(self) -> None:
-        kept: list[Any] = [self.method, self.memory, self.prober.probes, self.learner.adapter.frozen]
+        kept: list[Any] = [*self.methods, self.memory, self.prober.probes, self.learner.adapter.frozen]
         if self._keeps_probes:
             kept.append(self.stages.probe_pool(self.cursor.stage, self.stage.memory))  # later probes come from it
         if self.average:
@@ -241,9 +245,10 @@ class Runner:
 
     def _score(self) -> None:
         adapter, outputs = self.learner.adapter, self.cursor.outputs
-        weights = (
-            adapter.switched_off() if self.cursor.phase == "zero_shot" else adapter.using(self.weights_to_evaluate())
-        )
+        if self.cursor.phase != "zero_shot":
+            weights = adapter.using(self.weights_to_evaluate())
+        else:  # without pairs, the model is still the bare one
+            weights = adapter.switched_off() if adapter.has_pairs else nullcontext()
         started, examples = self.learner.clock(), self.tasks[self.column].scored
         if not self.unscored:
             batches = scoring_batches(examples, self.learner.score_tokens)
@@ -294,7 +299,11 @@ class Runner:
             step=step,
             optimizer=self.optimizers["replay" if replaying else "train"],
             lr=lr,
-            penalty=lambda: self.method.penalty(self.model, replaying),
+            hooks=UpdateHooks(
+                partial(self.method.penalty, self.model, replaying),
+                partial(self.method.edit_gradient, self.model),
+                lambda gradient: self.method.after_update(self.model, gradient, step, replaying),
+            ),
             costs=self.costs,
             memory=self.memory,
         )
@@ -314,9 +323,14 @@ class Runner:
         return train.lr_at(step - start, self.stage.steps - start)
 
     def _take_back_memory(self) -> None:
-        if self.method.memory is not self.memory:  # as after `self.memory = [...]`
-            self.memory[:] = self.method.memory
-            object.__setattr__(self.method, "memory", self.memory)
+        for method in self.methods:
+            if method.memory is not self.memory:  # as after `self.memory = [...]`
+                self.memory[:] = method.memory
+        self._give_methods("memory", self.memory)
+
+    def _give_methods(self, name: str, value: Any) -> None:
+        for method in self.methods:
+            object.__setattr__(method, name, value)  # its dataclass may be frozen
 
     def _new_optimizers(self) -> None:
         self.optimizers = {kind: self.learner.new_optimizer() for kind in ("train", "replay")}

@@ -10,7 +10,7 @@ from pathlib import Path
 from cl_sweep.errors import UserError
 from cl_sweep.files import write_atomically
 from cl_sweep.metrics.registry import find_scorer, reads_source
-from cl_sweep.model.adapter import are_equal, save_adapter
+from cl_sweep.model.adapter import are_equal
 from cl_sweep.store.folder import slug
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.loop import Event, Runner
@@ -93,7 +93,7 @@ class Recorder:
     def _save_adapters(self, root: Path) -> None:
         """The weights that were last evaluated: one adapter, or one for each task if they differ."""
         run, adapter, evaluated = self.run, self.runner.learner.adapter, self.runner.evaluated_weights
-        first = next(iter(evaluated.values()), adapter.snapshot(adapter.weights))
+        first = next(iter(evaluated.values()), None) or adapter.snapshot(adapter.weights)
         folders = {
             root / run.folder.task_adapter_path(at, run.settings.tasks[at]).name: evaluated[at] for at in evaluated
         }
@@ -104,4 +104,4 @@ class Recorder:
         base_model = run.settings.model.path if run.model_revision else str(run.model_folder)
         for folder, weights in folders.items():
             with adapter.using(weights):
-                save_adapter(adapter, folder, base_model, run.model_revision)
+                adapter.save(folder, self.runner.learner.tokenizer, base_model, run.model_revision)

@@ -34,7 +34,7 @@ def describe_environment(learner: Learner) -> dict[str, Any]:
         "precision": learner.precision,
         "path": learner.engine.name,
         "deterministic": learner.compute.deterministic,
-    }
+    } | ({"shards": learner.adapter.shards} if learner.adapter.shards > 1 else {})
 
 
 def what_rounds(environment: dict[str, Any]) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def make_result(
         "resources": {
             "examples_kept": record.examples_kept,
             "bytes_kept": record.bytes_kept,
-            "trainable_weights": len(runner.learner.weights),
+            "trainable_weights": runner.learner.adapter.trained_count,
             "told_the_task": record.is_told_the_task,
         },
         "warnings": of_data + _warnings(runner),

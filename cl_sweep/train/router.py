@@ -6,17 +6,22 @@ import torch
 
 from cl_sweep.errors import UserError
 from cl_sweep.methods import Method, Model
+from cl_sweep.methods.combined import overrides
 from cl_sweep.model.adapter import Adapter
+from cl_sweep.model.lora_adapter import LoraAdapter
 from cl_sweep.seeds import derive_seed
 
 
 def install_router(method: Method, model: Model, adapter: Adapter, seed: int, tasks: int) -> None:
-    cls = type(method)
+    if not isinstance(adapter, LoraAdapter):
+        return
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "extra weights"))
-        adapter.add_weights(cls.add_weights(method, model, tasks))
-    by_token = partial(method.route_tokens, model) if cls.route_tokens is not Method.route_tokens else None
-    by_example = partial(method.route_examples, model) if cls.route_examples is not Method.route_examples else None
+        if initial := method.add_weights(model, tasks):
+            adapter.add_weights(initial)
+    by_token = partial(method.route_tokens, model) if overrides(method, "route_tokens") else None
+    by_example = partial(method.route_examples, model) if overrides(method, "route_examples") else None
     if by_token and by_example:
-        raise UserError(f"{cls.__name__} has both route_tokens and route_examples. An adapter has one gate; keep one.")
+        name = type(method).__name__
+        raise UserError(f"{name} has both route_tokens and route_examples. An adapter has one gate; keep one.")
     adapter.route(by_token, by_example)

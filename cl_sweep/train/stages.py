@@ -31,6 +31,7 @@ class Stages(list[Stage]):
                 instruction=task.instruction,
                 labels=task.labels,
                 example=task.encode,
+                stream_length=count,
             )
             for index, task in enumerate(encoded[:count])
         ]

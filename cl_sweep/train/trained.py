@@ -10,11 +10,13 @@ from cl_sweep.config.run import ComputeSettings, DataSettings, LoraSettings, Mod
 from cl_sweep.data.batches import scoring_batches
 from cl_sweep.errors import UserError
 from cl_sweep.methods import Model
-from cl_sweep.model.adapter import ROUTED_FILE, Adapter, read_adapter
+from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.device import choose_device
 from cl_sweep.model.files import fetch_model
+from cl_sweep.model.full import FullAdapter
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_backbone, load_tokenizer
+from cl_sweep.model.lora_adapter import ROUTED_FILE, LoraAdapter
 from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.train.build import encoder_for
@@ -28,13 +30,17 @@ class TrainedModel:
         result = folder.read_result()
         identity, provenance = result["identity"], result["provenance"]
         adapter_folder = _adapter_folder(folder, result["tasks"], task)
-        model_folder = _backbone_folder(result)
+        kind, precision, place = identity.get("adapter", "lora"), provenance["precision"], choose_device(device)
+        model_folder = adapter_folder if kind == "full" else _backbone_folder(result)
 
         tokenizer = load_tokenizer(model_folder)
-        lora = LoraSettings(**identity["lora"] | {"targets": provenance["lora_targets"]})
         quantization = identity["model"].get("quantization")
-        backbone = load_backbone(model_folder, provenance["precision"], choose_device(device), quantization)
-        adapter = Adapter(backbone, lora, 0)
+        backbone = load_backbone(model_folder, "fp32" if kind == "full" else precision, place, quantization)
+        if kind == "full":
+            adapter: Adapter = FullAdapter(backbone, precision, model_folder)
+        else:
+            lora = LoraSettings(**identity["lora"] | {"targets": provenance["lora_targets"]})
+            adapter = LoraAdapter(backbone, lora, 0, kind)
         compute = ComputeSettings(device=device)
         self._learner = Learner(adapter, tokenizer, TrainSettings(**identity["train"] | {"epochs": 1}), compute)
         limits = identity["data"]["max_input_tokens"], identity["eval"]["max_new_tokens"]
@@ -45,7 +51,8 @@ class TrainedModel:
             own = {key: identity["method"].get(key) for key in ("name", "algorithm", "memory")}
             method = Strategy(MethodSettings(**own), ScheduleSettings()).method
             install_router(method, Model(self._learner, self._encoder), adapter, result["seed"], len(result["stages"]))
-        adapter.restore(read_adapter(adapter, adapter_folder))
+        if isinstance(adapter, LoraAdapter):
+            adapter.load(adapter_folder)
 
     def generate(self, prompts: Sequence[str], max_new_tokens: int | None = None) -> list[str]:
         """The greedy continuation of each whole prompt, such as "Instruction\\ninput\\nAnswer:"."""

@@ -107,7 +107,7 @@ class Trial:
     def compare_paths(self) -> str | Finding:
         """Goes from the plain path to that of the runs, which puts its own kernels into the model."""
         plain, compute = self.learner, self.run.settings.compute
-        if reason := why_plain(compute, plain.train, plain.adapter.model.config):
+        if reason := why_plain(compute, plain.train, plain.adapter.backbone.config, plain.adapter.kind):
             return Finding("note", f"not used, so the runs are slower: {reason}")
         # Short ones, since the plain path keeps logits for every token.
         short = sorted(self.tasks[0].train[: 4 * COMPARED_EXAMPLES], key=lambda row: row.length)

@@ -2,5 +2,4 @@ name: aim_merging
 label: AIMMerging
 _target_: cl_sweep.methods.aim_merging.AimMerging
 memory: ${memory}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3
 relative_step_time: 2.2

@@ -19,4 +19,4 @@ schedule:
     calibration_steps: ${clock.calibration_steps}
     ladder: ${method.days}
     speed: ${clock.speed}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 method.strength=1e-4,1e-3,1e-2
+default_grid: method.strength=1e-4,1e-3,1e-2

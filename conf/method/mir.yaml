@@ -2,5 +2,4 @@ name: mir
 label: MIR
 _target_: cl_sweep.methods.mir.Mir
 memory: ${memory}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3
 relative_step_time: 9.1

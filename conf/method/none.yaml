@@ -1,3 +1,2 @@
 name: none
 label: No replay
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3

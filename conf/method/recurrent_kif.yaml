@@ -2,5 +2,5 @@ name: recurrent_kif
 label: Recurrent-KIF
 _target_: cl_sweep.methods.recurrent_kif.RecurrentKif
 memory: ${memory}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 method.quantile=0.6,0.8,0.9
+default_grid: method.quantile=0.6,0.8,0.9
 relative_step_time: 1.7

@@ -5,4 +5,3 @@ _target_: cl_sweep.replay.DriftClock
 memory: ${memory}
 replay: ${replay}
 clock: ${clock}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3

@@ -7,4 +7,4 @@ clock: ${clock}
 probe: ${probe}
 cue: ${cue}
 weight: ${lambda}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 lambda=1,2,4
+default_grid: lambda=1,2,4

@@ -16,4 +16,4 @@ probe:
   source: heldout
   std_floor: ${probe.std_floor}
   clip: ${probe.clip}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3 method.shrinkage=1,4,16
+default_grid: method.shrinkage=1,4,16

@@ -9,4 +9,3 @@ passes: null
 match: null
 day: ${clock.calibration_steps}
 ladder: ${clock.ladder}
-default_grid: train.lr=1e-4,3e-4,1e-3,3e-3

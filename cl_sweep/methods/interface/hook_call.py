@@ -15,6 +15,15 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 
+@dataclass(frozen=True)
+class UpdateHooks:
+    """The method's part in each update."""
+
+    penalty: Callable[[], "Tensor | None"] = lambda: None
+    edit_gradient: Callable[["Tensor"], None] = lambda gradient: None
+    after_update: Callable[["Tensor"], None] = lambda gradient: None
+
+
 @dataclass
 class HookCall:
     task: Task
@@ -23,7 +32,7 @@ class HookCall:
     step: int
     optimizer: "Optimizer"
     lr: float
-    penalty: Callable[[], "Tensor | None"]
+    hooks: "UpdateHooks"
     costs: dict[str, Cost]
     memory: Container[Example]
     batch: Sequence[Example] = ()

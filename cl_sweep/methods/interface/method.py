@@ -19,7 +19,12 @@ class Method:
     """
 
     version: ClassVar[int] = 1  # raised when a fix changes this method's results
-    needs_memory: ClassVar[bool] = False  # True refuses a file without a memory before any run starts
+    # By these, a run that cannot work is refused before it starts.
+    needs_memory: ClassVar[bool] = False
+    needs_pairs: ClassVar[bool] = False  # A and B, which adapter=full does not have
+    needs_layers: ClassVar[bool] = False  # whole matrices, which a sharded run does not have
+    restarts_adapter: ClassVar[bool] = False  # by `grow`, `reset` or `set_factors`
+    compares_weights: ClassVar[bool] = False  # of different tasks, which cannot be combined with such a restart
 
     # The run sets these two.
     memory: Memory = cast(Memory, NoMemory())
@@ -43,6 +48,12 @@ class Method:
         """A loss on the weights alone, which every `model.update` adds."""
         return None
 
+    def edit_gradient(self, model: Model, gradient: "Tensor") -> None:
+        """Changes the gradient of every `model.update` in place, once it holds the penalty's and before the clip."""
+
+    def after_update(self, model: Model, gradient: "Tensor", step: int, replaying: bool) -> None:
+        """At the end of every `model.update`, with the gradient that it was given."""
+
     def end_task(self, model: Model, task: Task) -> None:
         """After the task's last step and pass, and before it is evaluated."""
 
@@ -53,6 +64,10 @@ class Method:
     def weights_for(self, model: Model, task: Task) -> Weights:
         """The weights with which `task` is evaluated. Training goes on from `model.weights` all the same."""
         return model.weights
+
+    def trained_rank(self, rank: int) -> int:
+        """With this hook, adapter=full trains factors of each matrix: from its full rank, to that of its factors."""
+        raise NotImplementedError
 
     # A routed adapter. These three may depend on the fields and the weights only, which is all that a finished run has.
 

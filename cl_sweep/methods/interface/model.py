@@ -4,20 +4,22 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast
 
 from cl_sweep.data.batches import scoring_batches
 from cl_sweep.data.encoding import Encoder, Example
 from cl_sweep.errors import Diverged, UserError
-from cl_sweep.methods.interface.hook_call import HookCall
+from cl_sweep.methods.interface.hook_call import HookCall, UpdateHooks
 from cl_sweep.methods.interface.task import Step
-from cl_sweep.model.layer import Layer
+from cl_sweep.model.layer import NEEDS_PAIRS, FactoredLayer, Layer
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
     from cl_sweep.model.learner import Learner, TokenLoss
+    from cl_sweep.model.lora_adapter import LoraAdapter
 
 T = TypeVar("T")
 # A vector like the trainable weights, or an (A, B) of any rank for each layer, in place of the whole adapter.
@@ -39,7 +41,23 @@ class Model:
     @property
     def is_encoder_decoder(self) -> bool:
         """Then `generate` answers a text, and does not continue it."""
-        return bool(self._adapter.model.config.is_encoder_decoder)
+        return bool(self._adapter.backbone.config.is_encoder_decoder)
+
+    @property
+    def adapter(self) -> str:
+        """lora, dora, rslora or full."""
+        return self._adapter.kind
+
+    @property
+    def _pairs(self) -> "LoraAdapter":
+        if not self._adapter.has_pairs:
+            raise UserError(f"The method {NEEDS_PAIRS}")
+        return cast("LoraAdapter", self._adapter)
+
+    @property
+    def scale(self) -> float:
+        """Of each pair's product."""
+        return self._pairs.scale
 
     @property
     def weights(self) -> "Tensor":
@@ -54,8 +72,53 @@ class Model:
         self._adapter.set_weights(weights)
 
     def layers(self, vector: "Tensor | None" = None) -> list[Layer]:
-        """Each layer's A and B, as views of the weights or of a vector like them, such as a gradient."""
+        """Each layer's A and B, or its W, as views of the weights or of a vector like them, such as a gradient."""
         return self._adapter.layers(self.weights if vector is None else vector)
+
+    def layer(self, number: int) -> Layer:
+        """One of `layers()`, quickly enough for a router."""
+        return self._pairs.layer(number)
+
+    def tensors(self, vector: "Tensor | None" = None) -> list["Tensor"]:
+        """Views of all that is trained, in layers or not."""
+        return self._adapter.views(self.weights if vector is None else vector)
+
+    def set_pairs(self, A: Sequence["Tensor"] | None = None, B: Sequence["Tensor"] | None = None) -> None:
+        """Each is a matrix for each layer, or None to leave those as they are."""
+        weights = self.weights.detach().clone()
+        for name, given in {"A": A, "B": B}.items():
+            views = [getattr(layer, name) for layer in self._pairs.layers(weights)]
+            if given is not None and [it.shape for it in given] != [it.shape for it in views]:
+                raise UserError(f"model.set_pairs needs an {name} for each of model.layers(), in that layer's shape.")
+            for view, matrix in zip(views, given or (), strict=False):
+                view.copy_(matrix.detach())
+        self.set_weights(weights)
+
+    def freeze(self, *factors: str) -> None:
+        """From now on, no update changes any layer's "A", or its "B". Without arguments, both train again."""
+        if not {*factors} <= {"A", "B"}:
+            raise UserError('model.freeze takes "A" or "B".')
+        self._pairs.held = tuple(sorted({*factors}))
+
+    def factors(self, vector: "Tensor | None" = None) -> list[FactoredLayer]:
+        """For a method with `trained_rank`: each matrix W, and views of the factors U, s and V that are trained."""
+        return self._factored.layers(self.weights if vector is None else vector)
+
+    def set_factors(self, factors: Sequence[tuple["Tensor", "Tensor", "Tensor"]]) -> None:
+        """Chooses the part U diag(s) Vᵀ of each matrix that is trained. The matrices stay as they are."""
+        self._only_between_tasks("set_factors")
+        self._factored.set_factors(factors)
+
+    @property
+    def _factored(self) -> Any:
+        if not hasattr(self._adapter, "set_factors"):
+            raise UserError("The backbone has factors only for a method with the hook `trained_rank`.")
+        return self._adapter
+
+    @property
+    def restarts(self) -> int:
+        """How often the adapter has been started anew."""
+        return self._adapter.pairs_started
 
     @property
     def extra_weights(self) -> Mapping[str, "Tensor"]:
@@ -64,15 +127,15 @@ class Model:
 
     @property
     def width(self) -> int:
-        return self._adapter.model.get_input_embeddings().embedding_dim
+        return self._adapter.backbone.get_input_embeddings().embedding_dim
 
     def grow(self) -> None:
         """Freezes the adapter and starts a new one beside it, which changes no logit."""
         self._only_between_tasks("grow")
-        self._adapter.grow(self.call.new_seed())
+        self._pairs.grow(self.call.new_seed())
 
     def reset(self) -> None:
-        """Starts the trainable pairs afresh, from the seed and the task's name."""
+        """Starts the trainable pairs afresh, from the seed and the task's name; or goes back to the bare model."""
         self._only_between_tasks("reset")
         self._adapter.reset(self.call.new_seed())
 
@@ -86,19 +149,19 @@ class Model:
 
     @contextmanager
     def scratch_adapter(self) -> Iterator[None]:
-        """A new adapter on the bare backbone, with its own optimiser and no penalty, until the block ends."""
+        """A new adapter on the bare backbone, with its own optimiser and no hooks, until the block ends."""
         call = self.call
         if call.is_step:
             raise UserError("model.scratch_adapter() belongs in begin_task, end_task or remember.")
-        before = call.optimizer, call.penalty, call.updates, call.open_swaps
+        before = call.optimizer, call.hooks, call.updates, call.open_swaps
         with self._adapter.switched_off():
             self._adapter.reset(call.new_seed())
-            call.optimizer, call.penalty = self._learner.new_optimizer(), lambda: None
+            call.optimizer, call.hooks, self._adapter.held = self._learner.new_optimizer(), UpdateHooks(), ()
             call.updates, call.open_swaps = [], self._adapter.swaps
             try:
                 yield
             finally:
-                call.optimizer, call.penalty, call.updates, call.open_swaps = before
+                call.optimizer, call.hooks, call.updates, call.open_swaps = before
 
     def without_adapter(self) -> AbstractContextManager[None]:
         return self._adapter.switched_off()
@@ -117,9 +180,20 @@ class Model:
 
     def summing_outputs(
         self, function: Callable[["Tensor"], "Tensor"]
-    ) -> AbstractContextManager[list[tuple["Tensor", "Tensor"]]]:
-        """For each layer, function(A x) and function(its output), summed over the tokens of the block's gradient."""
+    ) -> AbstractContextManager[list[tuple["Tensor", ...]]]:
+        """For each layer, function(any A x) and function(its output), summed over the tokens of a gradient."""
         return self._learner.summing_outputs(function)
+
+    def sum_over_inputs(self, examples: Iterable[Example], function: Callable[["Tensor"], "Tensor"]) -> list["Tensor"]:
+        """For each layer, the sum over batches of function(x), where x has a row for each token that it reads."""
+        if not (examples := list(examples)):
+            raise UserError("model.sum_over_inputs needs at least one example.")
+        return self._counted(partial(self._learner.sum_over_inputs, function), examples)
+
+    @property
+    def loss(self) -> "Tensor | None":
+        """That of the gradient which the next update follows, without any penalty."""
+        return self.call.loss
 
     def cross_entropy(self, logits: "Tensor", example: Example) -> "Tensor":
         """The usual loss of each answer token, for a `loss` that adds to it."""
@@ -129,8 +203,8 @@ class Model:
         """Adds the penalty's gradient, clips, and takes one optimiser step."""
         if self._adapter.swaps > self.call.open_swaps:
             raise UserError("An update inside `with model.using(...)` or weights_for would be undone. Move it outside.")
-        call = self.call
-        loss, l2 = self.trainer.update(call.loss, gradient, call.optimizer, call.lr if lr is None else lr, call.penalty)
+        call, hooks, lr = self.call, self.call.hooks, self.call.lr if lr is None else lr
+        loss, l2 = self.trainer.update(call.loss, gradient, call.optimizer, lr, hooks.penalty, hooks.edit_gradient)
         if not (math.isfinite(loss) and math.isfinite(l2)):
             where = {"train": f"step {call.step}", "replay": f"the replay after step {call.step}"}.get(call.kind)
             what = "update" if math.isfinite(loss) else "loss"
@@ -142,6 +216,7 @@ class Model:
             raise Diverged(f"The {what} is not finite in {where or call.kind} of {call.task.name}. {way_out}.")
         call.loss = None
         call.updates.append(Step(call.step, loss, l2))
+        hooks.after_update(gradient)
         return call.updates[-1]
 
     def clipped(self, gradient: "Tensor") -> "Tensor":
@@ -192,10 +267,21 @@ class Model:
         """The answers to examples, or the continuations of texts. At temperature 0, decoding is greedy."""
         if isinstance(prompts, str):
             raise UserError("model.generate takes a list of texts or examples. Put brackets around a single one.")
-        if not (temperature >= 0 and 0 < top_p <= 1 and (max_new_tokens is None or max_new_tokens > 0)):
-            raise UserError("model.generate needs temperature >= 0, 0 < top_p <= 1 and max_new_tokens >= 1.")
-        started = self._learner.clock()
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise UserError("model.generate needs max_new_tokens >= 1.")
         examples = [self._as_example(prompt, max_new_tokens) for prompt in prompts]
+        return list(map(self._learner.text, self._generate_tokens(examples, temperature, top_p)))
+
+    def answered(self, examples: Iterable[Example], temperature: float = 0.0, top_p: float = 1.0) -> list[Example]:
+        """Copies whose answers are the very tokens that the model writes, with the stop token if it comes."""
+        examples, stop = list(examples), self._learner.stop_token
+        outputs = zip(examples, self._generate_tokens(examples, temperature, top_p), strict=True)
+        return [replace(example, answer=(*tokens, stop)[: example.max_new_tokens]) for example, tokens in outputs]
+
+    def _generate_tokens(self, examples: Sequence[Example], temperature: float, top_p: float) -> list[list[int]]:
+        if not (temperature >= 0 and 0 < top_p <= 1):
+            raise UserError("model.generate needs temperature >= 0 and 0 < top_p <= 1.")
+        started = self._learner.clock()
         seeds = [self.call.new_seed() for _ in examples]
         outputs: dict[int, list[int]] = {}
         for rows in scoring_batches(examples, self._learner.score_tokens):
@@ -204,7 +290,7 @@ class Model:
             outputs.update(zip(rows, tokens, strict=True))
         total = sum(len(example.prompt) + len(outputs[row]) for row, example in enumerate(examples))
         self.call.count_other(total, self._learner.clock() - started)
-        return [self._learner.text(outputs[row]) for row in range(len(examples))]
+        return [outputs[row] for row in range(len(examples))]
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise UserError("The model cannot be copied. Keep model.weights.detach().clone(), for `with model.using(...)`.")

@@ -23,6 +23,7 @@ class Task:
     instruction: str
     labels: tuple[str, ...]  # empty for free text
     example: Callable[[str, str], Example] = field(repr=False)  # a new one, from an input and its answer
+    stream_length: int = field(default=1, kw_only=True)  # in tasks
 
     @property
     def index(self) -> int:  # from 0

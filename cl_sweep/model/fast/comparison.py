@@ -24,7 +24,7 @@ class Comparison:
 
     def __init__(self, plain: Learner, batch: Batch) -> None:
         self.batch = batch
-        with _in_fp32(plain.adapter.model):
+        with _in_fp32(plain.adapter.backbone):
             self.exact = _results(plain, batch)
         self.usual = self._errors(plain)
         # The loss is one number, whose errors may cancel by luck, so it is allowed those of the logits.

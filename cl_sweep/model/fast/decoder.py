@@ -9,10 +9,10 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.engines import recomputed
 from cl_sweep.model.fast.kernels import Kernels, SwiGlu, rms_norm
 from cl_sweep.model.lora import Router
+from cl_sweep.model.lora_adapter import LoraAdapter
 
 MLP_PIECE_TOKENS = 640
 # Above this, as for a merge of dense updates, a second copy of the adapter would cost more than it saves.
@@ -148,7 +148,7 @@ class Decoder:
 class StackedAdapter:
     """Makes the `Updates` for all blocks at once: a few operations, however deep the model is."""
 
-    def __init__(self, adapter: Adapter, blocks: Sequence[Sequence[Projection]], dtype: torch.dtype) -> None:
+    def __init__(self, adapter: LoraAdapter, blocks: Sequence[Sequence[Projection]], dtype: torch.dtype) -> None:
         self.adapter, self.dtype = adapter, dtype
         self.blocks = [block for block in blocks if any(part.adapted for part in block)]
         self.projections = [part for block in self.blocks for part in block if part.adapted]

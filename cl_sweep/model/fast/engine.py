@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from cl_sweep.config.run import ComputeSettings, TrainSettings
-from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.engines import Chooser, Outputs, PlainEngine, greedy
 from cl_sweep.model.fast.attention import choose_attention
 from cl_sweep.model.fast.decoder import Decoder, StackedAdapter, Updates
@@ -18,15 +17,18 @@ from cl_sweep.model.fast.frozen import DiskCache, FrozenBlocks
 from cl_sweep.model.fast.graphs import Graphs, address
 from cl_sweep.model.fast.kernels import Kernels
 from cl_sweep.model.layout import MAX_GRAPHED_TOKENS, Batch, Layout, by_example, pack, teacher_forced, to_device
+from cl_sweep.model.lora_adapter import LoraAdapter
 
 # Training frees a larger decoding cache. On a GPU that of the probes stays, since their graphs read it.
 KEPT_CACHE_BYTES = {"cpu": 0, "cuda": 2**30}
 
 
-def why_plain(compute: ComputeSettings, train: TrainSettings, config: Any) -> str | None:
+def why_plain(compute: ComputeSettings, train: TrainSettings, config: Any, adapter: str = "lora") -> str | None:
     """Why the fast path is not taken, or None if it is."""
     if compute.path == "plain":
         return "compute.path=plain"
+    if adapter in ("dora", "full"):
+        return f"adapter={adapter}"
     if config.model_type in ("t5", "mt5"):
         return None
     if config.model_type not in ("llama", "mistral", "qwen2", "qwen3"):
@@ -47,7 +49,7 @@ def why_plain(compute: ComputeSettings, train: TrainSettings, config: Any) -> st
 class PackedEngine(PlainEngine):
     name = "fast"
 
-    def __init__(self, adapter: Adapter, eos: int, compute: ComputeSettings) -> None:
+    def __init__(self, adapter: LoraAdapter, eos: int, compute: ComputeSettings) -> None:
         super().__init__(adapter, eos, compute)
         self.router, kernels = adapter.router, Kernels(self.model)
         self.decoder = Decoder(self.model, kernels, self.router, compute.gradient_checkpointing)
