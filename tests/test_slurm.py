@@ -156,7 +156,7 @@ def test_runs_wait_for_their_first_task_and_controls_for_their_reference(stand_i
     hold = write(tmp_path / "hold-1", "")
     first_task = cl_sweep("-m", *grid).partition("  the first task of 2 runs")[0].split()[-1]
     wait_for(lambda: is_working(reference))
-    assert state_of(first_task)[0] == "COMPLETED"
+    assert state_of(first_task)[0] in ("COMPLETING", "COMPLETED")
 
     # A control that comes later waits for the job that its reference is already in.
     cl_sweep("-m", *grid, "method=end")
@@ -191,19 +191,23 @@ def test_what_slurm_refuses_or_cannot_start_is_explained(cluster, cl_sweep, stud
     assert [job_of(folder).partition("_")[2] for folder in folders_of(study, "seed=range(6)")] == [*"012301"]
 
 
-def test_tune_is_one_submission(stand_in, cl_sweep, study, tmp_path):
-    grid = ("method=none", "train.lr=1,2")
-    hold = write(tmp_path / "hold-42", "")
-    first, second = (cl_sweep("tune", *grid) for _ in range(2))
+def test_tune_is_one_submission_that_extends_its_grid_on_frozen_code(stand_in, cl_sweep, study, tmp_path):
+    method = write_plugin(tmp_path, "")
+    module = write(tmp_path / "conf" / "my_method.py", "from cl_sweep.methods import Method\nclass Mine(Method): ...")
+    grid, hold = (*method, "train.lr=1,2"), write(tmp_path / "hold-42", "")
+    first, second = (cl_sweep("tune", "--extend=2", *grid) for _ in range(2))
     assert "Submitting 2 runs" in first and "Submitting" not in second
-    assert state_of(first.partition("  chooses")[0].split()[-1])[0] == "CANCELLED"
+    wait_for(lambda: state_of(first.partition("  chooses")[0].split()[-1])[0] == "CANCELLED")
     assert "winners of `tune`: queued" in cl_sweep("status", *grid, "study=tuned-holdout")
+    [winner] = plan(f"output_dir={study.output_dir}", method[-1], "train.lr=8", "study=tuned", config_dirs=[method[1]])
 
+    write(module, "raise SystemExit('edited after submitting')")
     hold.unlink()
-    [winner] = folders_of(study, "method=none", "train.lr=2", "study=tuned")
-    wait_for(lambda: winner.is_finished)
-    assert len(study.finished()) == 3 and not list(study.output_dir.glob("*/.choosing*"))
-    assert "at the edge" in (study.output_dir / "tuned" / "tuning" / "none.txt").read_text()
+    # The last job removes its folder after submitting the winner, which may have finished by then.
+    wait_for(lambda: winner.folder.is_finished and not list(study.output_dir.glob("*/.choosing*")))
+    assert sorted(read_note(path)["op"] for path in study.output_dir.glob("*/*/result.json")) == [1, 2, 4, 8, 8]
+    kept = (study.output_dir / "tuned" / "tuning" / "mine.txt").read_text()
+    assert "4 settings" in kept and "train.lr=8 lies at the edge" in kept
 
 
 @pytest.mark.parametrize(

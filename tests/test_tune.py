@@ -1,6 +1,7 @@
 """`tune` on this machine. test_slurm.py has it on a cluster."""
 
 import json
+import math
 import re
 
 import pytest
@@ -9,9 +10,12 @@ from helpers import QUICK, options_in, plan, refusal, write, write_plugin
 from cl_sweep.cli import main
 from cl_sweep.compose.composer import Composer
 from cl_sweep.compose.grid import expand
+from cl_sweep.errors import UserError
 from cl_sweep.files import write_json
 from cl_sweep.store.folder import FORMAT_VERSION
+from cl_sweep.sweep.tuning.axes import learning_rates, step_beyond
 from cl_sweep.sweep.tuning.contests import TuneOptions, _candidates, plan_contests
+from cl_sweep.sweep.tuning.launch import _extend
 from cl_sweep.sweep.tuning.ranking import Ranking
 from cl_sweep.train.execute import Outcome
 
@@ -79,18 +83,113 @@ def test_the_holdout_alone_chooses_and_a_failure_holds_the_choice_back(study, sc
 
     def tune(rates):
         started.clear()
-        code = main(["tune", *study.arguments("method=none", f"train.lr={rates}", "eval.split=test", "order=all")])
+        grid = ("method=none", f"train.lr={rates}", "eval.split=test", "order=all")
+        code = main(["tune", "--extend=0", *study.arguments(*grid)])
         return code, [(run.settings.eval.split, run.settings.train.lr) for run in started], capsys.readouterr()
 
     code, runs, output = tune("1,2")
     assert (code, runs) == (0, [("holdout", 1), ("holdout", 2), *[("test", 2)] * 3])
-    assert "train.lr=2 lies at the edge of the grid, so a higher" in output.out
+    assert "train.lr=2 lies at the edge of the grid, so 4 may be better" in output.out
     code, runs, output = tune("1,2,3")
     assert (code, runs) == (1, [("holdout", 3)]) and "no winner yet" in output.err and "Out of memory" in output.out
     scores["holdout", 3] = 60
     code, runs, output = tune("1,2,3")
     assert (code, runs) == (0, [("holdout", 3), *[("test", 3)] * 3])
     assert "also holds 3 runs of these methods with other settings" in output.out
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [(3e-4, [1e-4, 3e-4, 1e-3, 3e-3]), (1e-4, [3e-5, 1e-4, 3e-4, 1e-3]), (2e-3, [3e-4, 1e-3, 3e-3, 1e-2])],
+)
+def test_the_learning_rates_follow_the_runs_own(own, expected):
+    assert learning_rates(own) == expected
+
+
+@pytest.mark.parametrize(
+    ("axis", "below", "above"),
+    [
+        ([1e-4, 3e-4, 1e-3, 3e-3], 3e-5, 1e-2),
+        ([3e-5, 1e-4, 3e-4, 1e-3], 1e-5, 3e-3),
+        ([0.05, 0.5, 5], 0.005, 50),
+        ([8, 16], 4, 32),
+        ([0.5, 0.6, 0.7], 0.4, 0.8),
+        ([1e-3, 2e-3, 3e-3], 5e-4, 4e-3),
+        ([0, 1], None, 2),
+        ([-4, -2], -8, -1),
+        ([3], None, None),
+    ],
+)
+def test_the_step_beyond_an_axis(axis, below, above):
+    found = [step_beyond(value, axis) for value in axis]
+    assert (found[0], found[-1]) == (below, above) and not any(found[1:-1])
+
+
+@pytest.mark.parametrize(
+    ("grid", "winner", "expected"),
+    [
+        ("method=moelora method.experts=1,2,4", 0, {}),
+        ("method=moelora method.experts=3,4", 1, {"method.experts": 5}),
+        ("method=gate lambda=1,2,4", 0, {"lambda": 0.5}),
+        ("method=lwf method.strength=0.2,0.5,0.8", 2, {}),
+        ("method=migu method.strength=0.4,0.7,0.9", 2, {}),
+        ("method=ewc method.strength=null,1e3,1e5", 0, {}),
+        ("method=ewc method.strength=null,1e3,1e5", 1, {"method.strength": 10}),
+    ],
+)
+def test_a_value_that_the_key_refuses_is_a_real_edge(grid, winner, expected):
+    [contest] = contests_of(*grid.split(), "train.lr=1")
+    assert contest.beyond(contest.candidates[winner]) == expected
+
+
+@pytest.mark.parametrize(
+    ("scores", "flags", "tried", "winner"),
+    [
+        ({1: 10, 2: 20, 4: 30, 8: 25}, [], [1, 2, 4, 8], 4),
+        ({1: 10, 2: 20, 4: 20}, [], [1, 2, 4], 2),
+        ({0.5: 10, 1: 10, 2: 10}, [], [1, 2, 0.5], 1),
+        ({1: 10, 2: 20, 4: 30, 8: 40, 16: 50}, [], [1, 2, 4, 8, 16], 16),
+        ({1: 10, 2: 20, 4: 30}, ["--extend=1"], [1, 2, 4], 4),
+    ],
+)
+def test_a_grid_grows_until_its_winner_is_inside(study, scripted, capsys, scores, flags, tried, winner):
+    scripted[0].update({(split, rate): op for rate, op in scores.items() for split in ("holdout", "dev")})
+    arguments = ["tune", *flags, *study.arguments("method=none,inclora", "train.lr=1,2")]
+    assert main(arguments) == 0
+    rounds = [*tried[:2] * 2, *(rate for rate in tried[2:] for _ in range(2))]  # both methods' together
+    expected = [*(("holdout", rate) for rate in rounds), *[("dev", winner)] * 2]
+    assert [(run.settings.eval.split, run.settings.train.lr) for run in scripted[1]] == expected
+    kept = (study.output_dir / "tuned" / "tuning" / "none.txt").read_text()
+    assert f"{len(tried)} settings on" in kept and ("at the edge" in kept) == (winner == tried[-1])
+
+
+def test_an_extension_resumes_and_shows_in_a_dry_run(study, scripted, capsys):
+    scores, started = scripted
+    scores |= {("holdout", 1): 10, ("holdout", 2): 20, ("dev", 2): 5}
+    arguments = ["tune", *study.arguments("method=none", "train.lr=1,2")]
+    assert main(arguments) == 1 and "no winner yet" in capsys.readouterr().err
+    assert main([*arguments, "dry_run=true", "launcher.estimate=false"]) == 0
+    assert "4 runs: 2 finished, 1 not started, 1 failed" in capsys.readouterr().out
+    scores["holdout", 4] = 15
+    assert main(arguments) == main(arguments) == 0 and [run.settings.train.lr for run in started] == [1, 2, 4, 4, 2]
+
+
+def test_a_corner_is_extended_in_both_keys_unless_the_code_has_changed(study, tmp_path):
+    code = "@dataclass\nclass Mine(Method):\n    strength: float = 1.0"
+    _, folder, method = write_plugin(tmp_path, code)
+    grid = (method, "method.strength=1,10", "train.lr=1,2", f"output_dir={study.output_dir}")
+    [contest] = contests_of(*grid, config_dirs=[folder])
+    for op, candidate in enumerate(contest.candidates):
+        finish(candidate.trials[0], op)
+    added = _extend([contest])
+    found = [(run.settings.method.algorithm["strength"], run.settings.train.lr) for run in added]
+    assert found == [(100, 1), (100, 2), (1, 4), (10, 4), (100, 4)]
+
+    for op, run in enumerate(added):
+        finish(run, 10 + op)
+    write_plugin(tmp_path, f"{code}\nOTHER = 1")
+    with pytest.raises(UserError, match="has changed since its grid ran"):
+        _extend([contest])
 
 
 def test_ranking_by_the_mean_with_ties_and_edges(study):
@@ -113,11 +212,12 @@ def test_ranking_by_the_mean_with_ties_and_edges(study):
         ("method=olora train.lr=1e-3", {}, {"method=olora": (3, 1, 1)}),
         ("method=olora train.lr=1,2", {}, {"method=olora": (2, 1, 1)}),
         ("method=olora train.lr=1,2", {"add_defaults": True}, {"method=olora": (6, 1, 1)}),
-        ("method=none,olora method.strength=1,2", {}, {"method=none": (4, 1, 1), "method=olora": (2, 1, 1)}),
+        ("method=none,olora method.strength=1,2", {}, {"method=none": (4, 1, 1), "method=olora": (8, 1, 1)}),
+        ("method=olora method.strength=1,2 train.lr=1", {}, {"method=olora": (2, 1, 1)}),
         ("method=none train.lr=1", {}, {"method=none": (1, 0, 1)}),
         ("method=none schedule=gate train.lr=1", {}, {"method=none schedule=gate": (3, 1, 1)}),
         ("method=none train.lr=1,2 stream=demo,superni order=all", {}, {"method=none": (2, 2, 5)}),
-        ("method=end method.match=fixed lambda=1,2", {}, {"method=end method.match=fixed": (2, 1, 1)}),
+        ("method=end method.match=fixed lambda=1,2", {}, {"method=end method.match=fixed": (8, 1, 1)}),
         (
             "method=none train.lr=1,2 lora.r=2,4",
             {"each": ["lora.r"]},
@@ -161,8 +261,8 @@ def test_no_evaluated_row_of_an_own_task_is_in_the_holdout(study, tmp_path, caps
     for task in "ab":  # with no test file, so the evaluated rows are set aside from these
         rows = [json.dumps({"input": f"{task} {row}", "output": "yn"[row % 2]}) for row in range(40)]
         write(tmp_path / "tasks" / task / "train.jsonl", "\n".join(rows))
-    own = ("stream=files", f"stream.path={tmp_path / 'tasks'}", "eval.limit=null", "train.epochs=1")
-    assert main(["tune", "--holdout", "24", *study.arguments(*own, "method=none", "train.lr=1e-3,2e-3")]) == 0
+    own = ("stream=files", f"stream.path={tmp_path / 'tasks'}", "eval.limit=null", "train.epochs=1", "method=none")
+    assert main(["tune", "--holdout=24", "--extend=0", *study.arguments(*own, "train.lr=1e-3,2e-3")]) == 0
     ids = {
         run.path.parent.name: {row["id"] for rows in run.predictions.values() for row in rows}
         for run in study.finished()
@@ -174,9 +274,8 @@ def test_no_evaluated_row_of_an_own_task_is_in_the_holdout(study, tmp_path, caps
 def test_every_built_in_method_offers_a_valid_grid():
     composer, typed = Composer(), [f"method={','.join(options_in('method'))}", "data.holdout=8", "train.lr=1e-3"]
     for point in expand(composer, [*QUICK, *typed], multirun=True).points:
-        rates, *second = point.settings.method.default_grid.split()
-        values = second[0].count(",") + 1 if second else 1
-        assert rates.startswith("train.lr=") and len(_candidates(composer, "", [point], (), add=False)) == values
+        axes = [word for word in (point.settings.method.default_grid or "").split() if "train.lr" not in word]
+        assert len(_candidates(composer, "", [point], (), add=False)) == math.prod(it.count(",") + 1 for it in axes)
 
 
 def test_a_group_that_changes_the_seed_is_not_tuned(study, tmp_path, capsys):
@@ -194,8 +293,12 @@ def test_a_users_method_offers_a_grid_that_is_no_part_of_its_runs(study, tmp_pat
 
     offering("null")
     [plain] = plan("method=mine", config_dirs=[tmp_path / "conf"])
+    for grid, rates in {"null": [1e-4, 3e-4, 1e-3, 3e-3], "train.lr=1,2": [1, 2]}.items():
+        offering(grid)
+        [contest] = contests_of("method=mine", "recipe=paper", config_dirs=[tmp_path / "conf"])
+        assert [candidate.values for candidate in contest.candidates] == [{"train.lr": rate} for rate in rates]
     offering("method.strength=range(3)")
-    [contest] = contests_of("method=mine", config_dirs=[tmp_path / "conf"])
+    [contest] = contests_of("method=mine", "train.lr=1", config_dirs=[tmp_path / "conf"])
     assert [candidate.values for candidate in contest.candidates] == [{"method.strength": n} for n in range(3)]
     [offered] = plan("method=mine", config_dirs=[tmp_path / "conf"])
     assert (offered.hash, offered.resolved) == (plain.hash, plain.resolved)
@@ -215,6 +318,7 @@ def test_a_users_method_offers_a_grid_that_is_no_part_of_its_runs(study, tmp_pat
         ("eval.split=holdout data.holdout=8", "where the winners run"),
         ("--each train.rl train.lr=1,2", "Did you mean 'train.lr'"),
         ("--holdout 0", "from 1 up"),
+        ("--extend -1", "from 0 up"),
         ("--holdout 5000", "data.holdout=5000"),
     ],
 )
@@ -226,7 +330,7 @@ def test_bad_input(study, capsys, arguments, words):
 def test_a_second_stream_keeps_the_first_ones_ranking_and_winner(study, scripted, capsys):
     scripted[0].update({(split, rate): rate for split in ("holdout", "dev") for rate in (1, 2, 3)})
     for more in (["train.lr=1,2"], ["train.lr=1,3", "stream.name=other"], ["train.lr=1,2"]):
-        assert main(["tune", *study.arguments("method=none", *more)]) == 0
+        assert main(["tune", "--extend=0", *study.arguments("method=none", *more)]) == 0
     assert "Move them out" not in capsys.readouterr().out
     kept = (study.output_dir / "tuned" / "tuning" / "none.txt").read_text()
     assert kept.count("== demo, ") == kept.count("== other, ") == 1 and kept.count("winner\n") == 2
@@ -235,6 +339,6 @@ def test_a_second_stream_keeps_the_first_ones_ranking_and_winner(study, scripted
 def test_a_setting_that_fails_twice_alike_loses(study, scripted, capsys):
     scores, _ = scripted
     scores |= {("holdout", 1e-3): 50, ("dev", 1e-3): 40}
-    arguments = ["tune", *study.arguments("method=none", "train.lr=1e-3,2e-3")]
+    arguments = ["tune", "--extend=0", *study.arguments("method=none", "train.lr=1e-3,2e-3")]
     assert [main(arguments), main(arguments)] == [1, 0]
     assert re.search(r"0.002 +failed twice\n", output := capsys.readouterr().out) and "Out of memory." in output

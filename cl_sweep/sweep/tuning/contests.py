@@ -6,8 +6,9 @@ method itself, or what its score means, makes a contest for each value. All othe
 
 import logging
 import shlex
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import permutations, product
 from typing import Any, TypeVar
 
@@ -15,17 +16,21 @@ from cl_sweep.compose.composer import Composer
 from cl_sweep.compose.grid import Point, check_size, compose_point
 from cl_sweep.compose.overrides import Choice, parse_axes
 from cl_sweep.errors import UserError, did_you_mean
+from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.store.differences import as_typed, differing_keys
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.sweep.plan import plan_each
+from cl_sweep.sweep.tuning.axes import learning_rates, step_beyond
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Choices = tuple[Choice, ...]
+Slot = tuple[Point, list[PlannedRun]]  # a point, and the list that its run belongs in
 
 HOLDOUT_ROWS = 64
-METHOD_KEYS = ("method", "schedule", "method.match", "schedule.match")
+EXTENSIONS = 3
+METHOD_KEYS = ("method", "schedule", "method.match", "schedule.match", "adapter")
 
 
 @dataclass(frozen=True)
@@ -34,19 +39,67 @@ class TuneOptions:
     add_defaults: bool = False
     rank_on_all: bool = False
     holdout: int | None = None
+    extensions: int = EXTENSIONS
 
 
 @dataclass(frozen=True)
 class Candidate:
+    choices: Choices
     values: dict[str, Any]  # of the keys in which the candidates differ
     trials: list[PlannedRun] = field(default_factory=list)  # none if it has no rival
     finals: list[PlannedRun] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Contest:
     name: str
-    candidates: list[Candidate]
+    composer: Composer
+    repeats: list[Choices]
+    ranked: list[Choices]  # the repeats that have trials
+    trial_of: Callable[[Point], Point]
+    extensions: int  # how many more its grid may have
+    candidates: list[Candidate] = field(default_factory=list)
+
+    def add(self, choices: Choices, keys: Container[str]) -> list[Slot]:
+        self.candidates.append(new := Candidate(choices, {it.key: it.value for it in choices if it.key in keys}))
+        finals = [_compose(self.composer, choices + repeat) for repeat in self.repeats]
+        trials = [self.trial_of(finals[self.repeats.index(repeat)]) for repeat in self.ranked]
+        return [(point, new.finals) for point in finals] + [(point, new.trials) for point in trials]
+
+    def beyond(self, winner: Candidate) -> dict[str, float]:
+        """The next value of each key in which the winner lies at an edge, if the key allows one."""
+        found = {}
+        for key, edge in winner.values.items():
+            tried = [one.values[key] for one in self.candidates if type(one.values.get(key)) in (int, float)]
+            if type(edge) in (int, float) and (step := step_beyond(edge, tried)):
+                # Only its type tells whether a key that was given whole numbers takes no others.
+                values = [step, round(step)] if type(edge) is int and round(step) not in (0, *tried) else [step]
+                if allowed := [value for value in values if self._allows(_with(winner.choices, key, value))]:
+                    found[key] = allowed[0]
+        return found
+
+    def extend(self, winner: Candidate) -> list[Slot]:
+        """By a step in each of those keys, with every value of the others."""
+        if not (self.extensions and (steps := self.beyond(winner))):
+            return []
+        [again] = plan_each([self.trial_of(_compose(self.composer, winner.choices + self.ranked[0]))], download=False)
+        if again.folder != winner.trials[0].folder:
+            raise UserError(f"The data, model or code of {self.name} has changed since its grid ran. Tune it again.")
+        self.extensions -= 1
+        slots = []
+        for key, value in steps.items():
+            log.info("%s: its best setting lies at an edge, so the grid gains %s=%s.", self.name, key, as_typed(value))
+            for one in [one for one in self.candidates if one.values.get(key) == winner.values[key]]:
+                if self._allows(choices := _with(one.choices, key, value)):
+                    slots += self.add(choices, one.values)
+        return slots
+
+    def _allows(self, choices: Choices) -> bool:
+        try:
+            settings = _compose(self.composer, choices + self.repeats[0]).settings
+            return bool(Strategy(settings.method, settings.schedule))
+        except UserError:
+            return False
 
 
 def plan_contests(composer: Composer, points: Sequence[Point], options: TuneOptions) -> list[Contest]:
@@ -58,7 +111,8 @@ def plan_contests(composer: Composer, points: Sequence[Point], options: TuneOpti
     probes = [each.settings.schedule.probe for point in points for each in (point, point.reference) if each]
     has_probes = any(probe and probe.source == "heldout" for probe in probes)
 
-    contests, slots = [], []  # a slot is a point, and the list that its run belongs in
+    trial_of = partial(_trial, composer, holdout=options.holdout, has_probes=has_probes)
+    contests, slots = [], []
     groups = _grouped(points, lambda point: _contest_of(point, options.each))
     for name, group in zip(_names(groups), groups, strict=True):
         # Every candidate gets every repeat, even if the lines of an experiment would give them different ones.
@@ -66,26 +120,27 @@ def plan_contests(composer: Composer, points: Sequence[Point], options: TuneOpti
         firsts = _distinct(repeats, lambda repeat: _spelling(it for it in repeat if it.key not in ("order", "seed")))
         on_first = _candidates(composer, name, group, repeats[0], options.add_defaults)
         grid = [tuple(it for it in point.choices if it not in repeats[0]) for point in on_first]
-        contests.append(contest := Contest(name, []))
+        ranked = [] if len(grid) == 1 else repeats if options.rank_on_all else firsts
+        contests.append(contest := Contest(name, composer, repeats, ranked, trial_of, options.extensions))
         for choices in grid:
-            values = {choice.key: choice.value for choice in choices if any(choice not in other for other in grid)}
-            contest.candidates.append(candidate := Candidate(values))
-            for repeat in repeats:
-                slots.append((final := _compose(composer, choices + repeat), candidate.finals))
-                if len(grid) > 1 and (options.rank_on_all or repeat in firsts):
-                    slots.append((_trial(composer, final, options.holdout, has_probes), candidate.trials))
-    runs = plan_each([point for point, _ in slots], download=not points[0].settings.dry_run)
+            slots += contest.add(choices, {it.key for it in choices if any(it not in other for other in grid)})
+    fill(slots, download=not points[0].settings.dry_run)
+    _check_controls(contests)
+    return contests
+
+
+def fill(slots: Sequence[Slot], download: bool) -> None:
+    runs = plan_each([point for point, _ in slots], download)
     for run, (_, own) in zip(runs, slots, strict=True):
         if run not in own:
             own.append(run)
-    _check_controls(contests)
-    return contests
 
 
 def _contest_of(point: Point, each: Sequence[str] = ()) -> Hashable:
     settings, chosen = point.settings, _spelling(it for it in point.choices if it.key in (*METHOD_KEYS, *each))
     # By what the settings come to, since a group's file may change them too.
-    return chosen, repr([settings.method.name, settings.model, settings.eval, settings.data, settings.study_dir])
+    apart = [settings.method.name, point.resolved.get("adapter"), settings.model, settings.eval, settings.data]
+    return chosen, repr([*apart, settings.study_dir])
 
 
 def _names(groups: Sequence[Sequence[Point]]) -> list[str]:
@@ -96,6 +151,8 @@ def _names(groups: Sequence[Sequence[Point]]) -> list[str]:
         acting = [it for it in shared if it.value is not None or it.key not in METHOD_KEYS]
         acting = [it for it in acting if first.reference or not it.key.endswith(".match")]
         constant.append({"method": first.settings.method.name} | {it.key: as_typed(it.value) for it in acting})
+        if (adapter := first.resolved.get("adapter", "lora")) != "lora":  # a file may have set it
+            constant[-1]["adapter"] = adapter
     names = []
     for own in constant:
         apart = differing_keys([other for other in constant if other["method"] == own["method"]], absent_is_null=True)
@@ -104,14 +161,20 @@ def _names(groups: Sequence[Sequence[Point]]) -> list[str]:
 
 
 def _candidates(composer: Composer, name: str, points: Sequence[Point], repeat: Choices, add: bool) -> list[Point]:
-    """On one repeat: the typed grid, or the default one, or with `add` both. Of those that train alike, one stays."""
+    """On one repeat: the typed grid, or the default one, or with `add` both, at each learning rate.
+
+    Of those that train alike, one stays.
+    """
     choices = _distinct((tuple(it for it in point.choices if not _is_repeat(it)) for point in points), _spelling)
     grid = typed = [_compose(composer, own + repeat) for own in choices]
     taken = {choice.key for point in points for choice in point.choices}
-    axes = {key: axis for key, axis in _default_grid(composer, points[0]).items() if key not in taken}
-    if axes and len(set(map(_training_of, typed))) > 1 and not add:
-        log.info("%s: your grid replaces its default one. --add-defaults would tune %s too.", name, ", ".join(axes))
-    elif axes:
+    rates = [Choice.of("train.lr", rate) for rate in learning_rates(typed[0].settings.train.lr)]
+    offered = {"train.lr": rates} | _default_grid(composer, points[0])
+    axes = {key: axis for key, axis in offered.items() if key not in taken}
+    if (others := [key for key in axes if key != "train.lr"]) and len(set(map(_training_of, typed))) > 1 and not add:
+        log.info("%s: your grid replaces its default one. --add-defaults would tune %s too.", name, ", ".join(others))
+        axes = {key: axis for key, axis in axes.items() if key not in others}
+    if axes:
         used: set[str] = set()
         crossed = [own + repeat + more for own in choices for more in product(*axes.values())]
         check_size(len(crossed) * len(points) // len(choices))
@@ -169,6 +232,10 @@ def _training_of(point: Point) -> str:
 
 def _is_repeat(choice: Choice) -> bool:
     return choice.key.partition(".")[0] in ("stream", "order", "seed")
+
+
+def _with(choices: Choices, key: str, value: float) -> Choices:
+    return tuple(replace(it, text=str(value), value=value) if it.key == key else it for it in choices)
 
 
 def _compose(composer: Composer, choices: Choices) -> Point:

@@ -21,7 +21,7 @@ class Ranking:
     """For a contest with trials. It has a winner only once all have had their turn: a lost node is no lost contest."""
 
     def __init__(self, contest: Contest) -> None:
-        self.name, self.candidates = contest.name, contest.candidates
+        self.contest, self.name, self.candidates = contest, contest.name, contest.candidates
         rows = [{"candidate": at, **_outcome(run)} for at, one in enumerate(self.candidates) for run in one.trials]
         trials = pd.DataFrame(rows, columns=["candidate", "op", "bwt", "fault"]).astype({"op": float, "bwt": float})
         table = trials.groupby("candidate").agg({"op": "mean", "bwt": "mean", "fault": "max"})
@@ -42,7 +42,7 @@ class Ranking:
         settings, count = self.candidates[0].trials[0].settings, len(self.candidates[0].trials)
         examples = counted(min(settings.eval.limit or settings.data.holdout, settings.data.holdout), "held-out example")
         runs = f"the mean of {count} runs" if count > 1 else f"order {settings.order}, seed {settings.seed}"
-        heading = f"{self.name}, on {examples} of each task ({runs}):"
+        heading = f"{self.name}, {len(self.candidates)} settings on {examples} of each task ({runs}):"
         table = [f"  {line}" for line in aligned(rows, text_columns=len(keys))]
         return [heading, *table, *(f"Warning: {self.name}: {warning}" for warning in self._warnings())]
 
@@ -52,12 +52,9 @@ class Ranking:
         found = []
         if (ties := (self.table["op"] == self.table["op"].max()).sum()) > 1:
             found.append(f"{ties} settings tie for the best OP, and the first of them in the grid is taken.")
-        for key, value in self.winner.values.items():
-            tried = {one.values[key] for one in self.candidates if type(one.values.get(key)) in (int, float)}
-            # Below 0 there is nothing to try.
-            if value and len(tried) > 1 and value in (min(tried), max(tried)):
-                advice = f"a {'lower' if value == min(tried) else 'higher'} value may be better"
-                found.append(f"the winner's {key}={as_typed(value)} lies at the edge of the grid, so {advice}.")
+        for key, step in self.contest.beyond(self.winner).items():
+            edge, advice = as_typed(self.winner.values[key]), f"{as_typed(step)} may be better. Raise --extend"
+            found.append(f"the winner's {key}={edge} lies at the edge of the grid, so {advice}.")
         return found
 
     def keep(self) -> None:
