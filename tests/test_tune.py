@@ -245,7 +245,7 @@ def test_a_control_is_not_tuned_apart_from_its_reference(study, capsys, grid):
 
 
 def test_a_dry_run_counts_the_grid_and_the_final_runs(study, capsys):
-    settings = ("method=none,olora", "seed=1,2", "dry_run=true", "launcher.estimate=false")
+    settings = ("method=none,olora", "seed=1,2", "dry_run=true", "launcher.estimate=false", "model.path=not/fetched")
     assert main(["tune", *study.arguments(*settings)]) == 0
     assert f"{4 + 12 + 2 * 2} runs would start" in capsys.readouterr().out and not study.output_dir.exists()
 

@@ -161,10 +161,7 @@ def _names(groups: Sequence[Sequence[Point]]) -> list[str]:
 
 
 def _candidates(composer: Composer, name: str, points: Sequence[Point], repeat: Choices, add: bool) -> list[Point]:
-    """On one repeat: the typed grid, or the default one, or with `add` both, at each learning rate.
-
-    Of those that train alike, one stays.
-    """
+    """On one repeat: the rates times the typed grid, the default one, or with `add` both. None trains like another."""
     choices = _distinct((tuple(it for it in point.choices if not _is_repeat(it)) for point in points), _spelling)
     grid = typed = [_compose(composer, own + repeat) for own in choices]
     taken = {choice.key for point in points for choice in point.choices}

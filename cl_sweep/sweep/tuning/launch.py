@@ -1,7 +1,4 @@
-"""A tuning is a sweep of its trials, one for each extension of its grids, and then one of its winners.
-
-On SLURM, a short job in between decides which comes next. The trials' results alone decide that, so nothing is stored.
-"""
+"""A tuning is a sweep for its grids, for each extension, and for its winners. On SLURM, a short job starts the next."""
 
 import logging
 import shutil
@@ -56,8 +53,7 @@ def tune(contests: Sequence[Contest], on_slurm: bool, config_dirs: Sequence[Path
                 log.info("The rankings will be in %s; the same command shows them too.", settings.study_dir / "tuning")
                 return launch.conclude(runs, sbatch)
             follow(titles(latest) | {chooser: f"the job that {CHOOSER}"})
-        latest = _extend(contests)
-        trials = _once([*trials, *latest])
+        trials = _once([*trials, *(latest := _extend(contests))])
     finals, problems = _winners(contests)
     exit_code = (launch.start(finals, sbatch) or launch.conclude(finals, sbatch)) if finals else 0
     if unfinished := [run.folder for run in trials if not (run.folder.is_finished or has_diverged(run))]:
@@ -85,7 +81,7 @@ def _extend(contests: Sequence[Contest]) -> list[PlannedRun]:
 
 def _once(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
     """With their references. Two rounds may each have planned the same one."""
-    return list({run.folder: run for run in with_references(runs)}.values())
+    return list({(run.settings.study_dir, run.hash): run for run in with_references(runs)}.values())
 
 
 def _winners(contests: Sequence[Contest]) -> tuple[list[PlannedRun], list[str]]:
