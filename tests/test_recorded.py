@@ -195,7 +195,11 @@ def without_a_reader(commands):
 
 def test_every_command_outlives_a_closed_pipe(study):
     settings = study.arguments(*SHORT, "method=none")
-    commands = [settings, ["tune", *settings, "train.lr=1e-3,2e-3", "--holdout", "1"], [*settings, "--info", "all"]]
+    commands = [
+        settings,
+        ["tune", *settings, "train.lr=1e-3,2e-3", "--holdout=1", "--extend=0"],
+        [*settings, "--info", "all"],
+    ]
     commands += [[name, *settings] for name in ("status", "inspect", "stage", "doctor")]
     commands += [["export", str(study.output_dir), str(study.output_dir.with_name("public"))]]
     process = CONTEXT.Process(target=without_a_reader, args=(commands,))

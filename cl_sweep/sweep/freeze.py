@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from cl_sweep.compose.files import CONF
 from cl_sweep.files import write_atomically
 from cl_sweep.plugins.identity import code_of
 from cl_sweep.plugins.sources import own_files
@@ -15,6 +16,7 @@ from cl_sweep.store.planned import PlannedRun
 class FrozenCode:
     def __init__(self, runs: Sequence[PlannedRun], config_dirs: Sequence[Path], root: Path) -> None:
         paths = {path.relative_to(PACKAGE.parent): path for path in source_files()}
+        paths |= {path.relative_to(CONF.parent): path for path in CONF.rglob("*.yaml")}  # `tune` composes in a job
         targets = {target for run in runs for target in run.plugin_targets}
         for target in targets:
             paths |= own_files(target)
