@@ -60,19 +60,27 @@ def _encoder(settings: RunSettings) -> Any:
 
 def _rows(task: TextTask, settings: RunSettings) -> Iterator[tuple[str, str]]:
     rows = f"trains on {len(task.train)} of {task.train_rows}, scores {len(task.scored)} of {task.scored_rows}"
-    yield "rows", rows + (f", holds out {len(task.holdout)}" if task.holdout else "")
+    yield (
+        "documents" if task.window_limits else "rows",
+        rows + (f", holds out {len(task.holdout)}" if task.holdout else ""),
+    )
     yield "metric", task.metric
     for name, examples in (("labels", task.train or task.scored), ("  scored", task.scored)) if task.labels else ():
         counts = Counter(example.references[0] for example in examples)
         shares = ", ".join(f"{label} {count / len(examples):.0%}" for label, count in counts.most_common(20))
         yield name, f"{shares} ({len(counts)} of {len(task.labels)} labels)"
     yield "overlap", f"{task.scored_in_train} of the {len(task.scored)} scored inputs also occur in train"
-    yield "memory", counted(memory_size(len(task.train), settings.memory.fraction), "example")
+    if not task.window_limits:
+        yield "memory", counted(memory_size(len(task.train), settings.memory.fraction), "example")
     yield from (("note", note) for note in task.notes)
 
 
 def _tokens(task: EncodedTask, settings: RunSettings, tokenizer: Any) -> Iterator[tuple[str, str]]:
     examples = (*task.train, *task.scored)
+    if examples[0].is_raw_text:
+        sizes = (f"{len(rows)} ({sum(len(it.answer) for it in rows):,} tokens)" for rows in (task.train, task.scored))
+        yield from (("windows", "trains on {}, scores {}".format(*sizes)), ("example", examples[0].input))
+        return
     prompts, answers = [len(it.prompt) + it.tokens_cut for it in examples], [len(it.answer) for it in examples]
     yield "prompts", f"before cutting: median {median(prompts):.0f} tokens, longest {max(prompts)}"
     yield "answers", f"median {median(answers):.0f} tokens, longest {max(answers)}"

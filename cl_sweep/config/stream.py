@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from cl_sweep.config.fields import Count, Names, settings, text_encoding
 from cl_sweep.errors import UserError, did_you_mean
-from cl_sweep.metrics.registry import find_scorer
+from cl_sweep.metrics.registry import PERPLEXITY, find_scorer
 
 
 def _metric(value: Any) -> Any:
@@ -15,7 +15,8 @@ def _metric(value: Any) -> Any:
         if value.keys() != {"_target_"}:
             raise ValueError("should be a metric's name, or have the one key `_target_`")
         value = value["_target_"]
-    find_scorer(str(value))
+    if value != PERPLEXITY:
+        find_scorer(str(value))
     return value
 
 

@@ -33,7 +33,8 @@ def task_warnings(task: TextTask, encoded: EncodedTask | None, settings: RunSett
         yield f"{name} has rows with their own instruction, but data.template has no {{instruction}}."
     if encoded is None:
         return
-    too_long = [len(row.answer) - 1 for row in encoded.scored if len(row.answer) - 1 > row.max_new_tokens]
+    decoded = (row for row in encoded.scored if not row.is_raw_text)
+    too_long = [len(row.answer) - 1 for row in decoded if len(row.answer) - 1 > row.max_new_tokens]
     if len(too_long) >= enough and task.metric != "choice" and not task.labels:  # `choice` reads just the first letter
         yield (
             f"{name} has {len(too_long)} {of_all} answers longer than the {settings.eval.max_new_tokens} tokens that "
@@ -57,7 +58,10 @@ def check_it_can_be_scored(task: EncodedTask, settings: RunSettings) -> None:
         raise UserError(f"{task.name} has a ceiling of {task.ceiling:g}, so it cannot be scored.\n{cause}")
     if 2 * _unreadable(task) > len(task.scored):
         raise UserError(f"{task.name} cannot be scored: most of its inputs are {UNREADABLE}")
+    needs_holdout = settings.schedule.probe and settings.schedule.probe.source == "heldout"
+    if needs_holdout and task.train and task.train[0].is_raw_text and not task.holdout:
+        raise UserError(f"{task.name} has too few documents to hold out probes as well. Use probe.source=train.")
 
 
 def _unreadable(task: EncodedTask) -> int:
-    return sum(row.prompt.count(task.unknown_token) >= UNKNOWN_SHARE * len(row.prompt) for row in task.scored)
+    return sum(row.given.count(task.unknown_token) >= UNKNOWN_SHARE * len(row.given) for row in task.scored)

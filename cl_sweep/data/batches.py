@@ -43,10 +43,11 @@ def _torch_order(size: int, seed: int) -> list[int]:
 def scoring_batches(examples: Sequence[Example], token_budget: int) -> list[list[int]]:
     """Row numbers, longest prompts first, in batches whose padded cache stays within the budget."""
     batches: list[list[int]] = []
-    room = 0
+    room, longest = 0, max((len(example.answer) for example in examples), default=0)
     for row in sorted(range(len(examples)), key=lambda row: -len(examples[row].prompt)):
         if room == 0:
-            room = max(1, token_budget // (len(examples[row].prompt) + examples[row].max_new_tokens))
+            reply = longest if examples[row].is_raw_text else examples[row].max_new_tokens
+            room = max(1, token_budget // (len(examples[row].prompt) + reply))
             batches.append([])
         batches[-1].append(row)
         room -= 1

@@ -4,18 +4,20 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from cl_sweep.data.chat import ChatTemplate
 from cl_sweep.data.prompts import Prompt, in_chat, prompt_of
 from cl_sweep.data.tasks import TextExample, TextTask
-from cl_sweep.errors import UserError
-from cl_sweep.metrics.registry import Metric, gives_a_right_answer_100, score_answer
-from cl_sweep.seeds import derive_seed
+from cl_sweep.errors import Diverged, UserError
+from cl_sweep.metrics.registry import PERPLEXITY, Metric, gives_a_right_answer_100, score_answer, text_score
+from cl_sweep.seeds import derive_seed, shuffled
 
 SLACK_TOKENS = 2  # beyond the longest answer, so that an output that runs on is seen to
 ROWS_AT_ONCE = 256
 ANY_WORD = "Yes"
+NO_ANSWERS = "The method needs inputs and answers, but {} is raw text. Use another method."
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Example:
     id: str
     prompt: tuple[int, ...]
     shared: int  # how many of the prompt's first tokens are the instruction
-    answer: tuple[int, ...]  # ends in the stop token
+    answer: tuple[int, ...]  # ends in the stop token; of raw text, it is all that a window predicts
     max_new_tokens: int
     references: tuple[str, ...]
     metric: Metric
@@ -39,11 +41,22 @@ class Example:
         return len(self.prompt) + len(self.answer)
 
     @property
+    def is_raw_text(self) -> bool:
+        return self.metric == PERPLEXITY
+
+    @property
+    def given(self) -> tuple[int, ...]:
+        """The tokens that tell one input from another."""
+        return self.prompt + self.answer[:-1] if self.is_raw_text else self.prompt
+
+    @property
     def source(self) -> str:
         return self.whole_prompt or self.input
 
     def short_input(self, characters: int) -> str:
         """Without its middle, since questions and candidate answers stand at either end."""
+        if self.is_raw_text:
+            raise UserError(NO_ANSWERS.format(self.task))
         excess = len(self.input) - characters
         head = (characters + 1) // 2
         return self.input[:head] + self.input[head + excess :] if excess > 0 else self.input
@@ -67,11 +80,24 @@ class EncodedTask:
     @cached_property
     def ceiling(self) -> float:
         """The score of a learner that writes each answer's very tokens, as a share of the most that it could be."""
+        if any(row.is_raw_text for row in self.scored):
+            return 100.0
         best = written = 0.0
         for row in self.scored:
             written += (score := row.score(self.decode(row.answer[:-1])))
             best += 100 if gives_a_right_answer_100(row.metric) else max(score, row.score(row.references[0]))
         return round(100 * written / best, 2) if best else 0.0
+
+    def evaluate(self, outputs: dict[int, Any]) -> tuple[float, list[dict[str, Any]]]:
+        """The score and the predictions, from each scored row's output or, for raw text, its mean loss."""
+        pairs = [(item, outputs[row]) for row, item in enumerate(self.scored)]
+        if not self.scored[0].is_raw_text:
+            rows = [{"id": it.id, "output": x, "references": it.references, "score": it.score(x)} for it, x in pairs]
+            return fmean(row["score"] for row in rows), rows
+        if not all(loss < 700 for _, loss in pairs):  # whose exponential is still a float
+            raise Diverged(f"The perplexity on {self.name} is not finite.")
+        rows = [{"id": item.id, "loss": loss, "tokens": len(item.answer)} for item, loss in pairs]
+        return text_score([row["loss"] for row in rows], [row["tokens"] for row in rows]), rows
 
 
 class Token(NamedTuple):
@@ -105,18 +131,25 @@ class Encoder:
         self.specials = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.stop_token: int = self.chat.stop_token if self.chat else tokenizer.eos_token_id
         # The ids around a prompt: any bos token, and an eos token for an encoder. A chat template writes its own.
-        marked, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (not chat, False))
+        marked, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
         start = marked.index(bare[0])
-        self.opening, self.closing = tuple(marked[:start]), tuple(marked[start + len(bare) :] if has_encoder else ())
+        self.bos, eos = tuple(marked[:start]), tuple(marked[start + len(bare) :] if has_encoder else ())
+        self.opening, self.closing = ((), ()) if chat else (self.bos, eos)
 
     def encode_task(self, task: TextTask) -> EncodedTask:
         budget = self.longest(task, task.labels) + SLACK_TOKENS if task.labels else self.max_new_tokens
-        train, scored, holdout = (self._checked(task, rows, budget) for rows in (task.train, task.scored, task.holdout))
-        if self.fits_answers and not task.labels and task.metric != "choice":
+        parts = task.train, task.scored, task.holdout
+        if task.metric == PERPLEXITY:
+            train, scored, holdout = map(tuple, map(partial(self._windows, task.name), parts, task.window_limits))
+        else:
+            train, scored, holdout = (self._checked(task, rows, budget) for rows in parts)
+        if self.fits_answers and not task.labels and task.metric not in ("choice", PERPLEXITY):
             # The evaluated answers must have no say in how probes are decoded.
             train, scored, holdout = (self._with_room(rows, train) for rows in (train, scored, holdout))
 
         def encode(input: str, answer: str) -> Example:
+            if task.metric == PERPLEXITY:
+                raise UserError(NO_ANSWERS.format(task.name))
             name = f"generated-{derive_seed(task.name, input, answer):x}"
             return self._checked(task, [TextExample(name, input, (answer,))], budget)[0]
 
@@ -163,6 +196,22 @@ class Encoder:
     def longest(self, task: TextTask, answers: Sequence[str]) -> int:
         rows = [TextExample("", "", (answer,)) for answer in answers]
         return max(len(item.answer) - 1 for item in self.examples(task, rows, 0))
+
+    def _windows(self, task: str, documents: Sequence[TextExample], limit: int | None) -> Iterator[Example]:
+        """A window begins with any bos token and the last token of the one before, so each token is predicted once."""
+        step, windows = self.max_input_tokens - len(self.bos) - 1, []
+        if self.has_encoder or step < 1:
+            needed = "a causal language model, and not T5" if self.has_encoder else "a higher data.max_input_tokens"
+            raise UserError(f"{task} is raw text, whose perplexity needs {needed}.")
+        for row in documents:
+            ids = self._tokenize(row.input, reads_specials=False)["input_ids"]
+            ids += [] if row.goes_on else [self.tokenizer.eos_token_id]
+            windows += [(row, ids, at) for at in range(0 if self.bos else 1, len(ids), step)]
+        for row, ids, at in (windows[it] for it in sorted(shuffled(range(len(windows)), "windows", task)[:limit])):
+            prompt, answer = (*self.bos, *ids[max(0, at - 1) : at]), tuple(ids[at : at + step])
+            self._check(row.where, prompt, answer, 0, "Lower data.max_input_tokens")
+            text, decoded = output_text(self.tokenizer, prompt + answer), 1  # the least, among probes that are decoded
+            yield Example(f"{row.id}@{at}", prompt, 0, answer, decoded, ("",), PERPLEXITY, task=task, input=text)
 
     def _with_room(self, rows: tuple[Example, ...], train: Sequence[Example]) -> tuple[Example, ...]:
         """One limit for all rows, or it would give each answer's length away."""

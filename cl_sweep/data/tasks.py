@@ -20,6 +20,7 @@ class TextExample:
     where: str = ""  # its file and row, for messages
     turns: tuple[Turn, ...] = ()  # of a conversation; a chat template gets these for the two texts above
     choices: tuple[str, ...] = ()  # those that the input lists by letter
+    goes_on: bool = False  # raw text that stops before its document's end
 
     @property
     def input_key(self) -> str:
@@ -44,6 +45,7 @@ class TextTask:
     template: str = "plain"
     cut: str = "middle"  # where a long input loses tokens
     is_whole_prompt: bool = False  # the files hold instruction and input as one text, and a metric gets it so
+    window_limits: tuple[int | None, ...] = ()  # for train, scored and holdout, if their rows are raw text
 
 
 @dataclass

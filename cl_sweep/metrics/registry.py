@@ -1,10 +1,12 @@
 """A metric by its name: one of ours, or the dotted path of the user's own function."""
 
 import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from numbers import Real
+from statistics import fmean
 
 from cl_sweep.errors import UserError, did_you_mean, first_line
 from cl_sweep.metrics.scorers import SCORERS, folded, without_punctuation
@@ -13,6 +15,7 @@ Metric = str
 Scorer = Callable[..., float]
 
 MAX_LABELS = 200
+PERPLEXITY = "perplexity"  # of raw text, which has losses and no outputs
 # Raise one when a fix changes its scores.
 VERSIONS = {"final_number": 2}
 # By the value of eval.normalize.
@@ -47,10 +50,12 @@ def reads_source(scorer: Scorer) -> bool:
 
 
 def find_scorer(metric: Metric) -> Scorer:
+    if metric == PERPLEXITY:
+        raise UserError("perplexity cannot score an output. It is the metric of a task of raw text, which has none.")
     if not is_own(metric):
         if metric not in SCORERS:
             raise UserError(
-                f"There is no metric '{metric}'.{did_you_mean(metric, SCORERS)}\n"
+                f"There is no metric '{metric}'.{did_you_mean(metric, [*SCORERS, PERPLEXITY])}\n"
                 f"Choose from {', '.join(SCORERS)}, or name your own by `_target_`."
             )
         return SCORERS[metric]
@@ -79,6 +84,11 @@ def score_answer(metric: Metric, output: str, references: Sequence[str], source:
     if isinstance(score, bool) or not isinstance(score, Real) or not 0 <= float(score) <= 100:
         raise UserError(f"The metric {metric} gave {score!r} for the output {output[:60]!r}.\n{SIGNATURE}")
     return float(score)
+
+
+def text_score(losses: Iterable[float], tokens: Sequence[int]) -> float:
+    """100 / perplexity, from each window's mean loss and its number of predicted tokens."""
+    return 100 * math.exp(-fmean(losses, weights=tokens))
 
 
 def check_scale(metric: Metric, references: Sequence[str], source: str) -> None:

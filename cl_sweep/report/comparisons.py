@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow.json
 
 from cl_sweep.errors import UserError
+from cl_sweep.metrics.registry import text_score
 from cl_sweep.report.clock_study import BASELINE, BASELINE_LABEL
 from cl_sweep.report.grouping import Group
 from cl_sweep.report.runs import ROW, Pair, folded, listed, records
@@ -18,7 +19,8 @@ from cl_sweep.report.statistics import LEVEL, PairedTest, holm, paired_test, spl
 
 TRIAL = ["order", "seed"]
 # Arrow reads the predictions, since a sweep has millions of them.
-ONLY_SCORES = pyarrow.json.ParseOptions(pyarrow.schema({"score": "float64"}), unexpected_field_behavior="ignore")
+NUMBERS = pyarrow.schema(dict.fromkeys(("score", "loss", "tokens"), "float64"))
+ONLY_SCORES = pyarrow.json.ParseOptions(NUMBERS, unexpected_field_behavior="ignore")
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,12 @@ def _shares(run: Any, task: str, measure: str) -> np.ndarray:
 
     def scores(stage: int) -> np.ndarray:
         found = pyarrow.json.read_json(run.folder.predictions_path(stage, at, task), parse_options=ONLY_SCORES)
-        if not math.isclose(found["score"].to_numpy().mean(), run.scores[stage + 1, at], abs_tol=1e-6):
+        each, loss, tokens = (found[name].to_numpy() for name in NUMBERS.names)
+        if not np.isnan(loss).any():  # 100 / perplexity is no mean of rows, so each gets its part to first order
+            each = text_score(loss, tokens) * (1 - (loss - np.average(loss, weights=tokens)) * tokens / tokens.mean())
+        if not math.isclose(each.mean(), run.scores[stage + 1, at], abs_tol=1e-6):
             raise ValueError("the predictions do not give the score")
-        return found["score"].to_numpy()
+        return each
 
     if measure == "op":
         return scores(last) / len(run.tasks)

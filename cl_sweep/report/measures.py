@@ -47,6 +47,14 @@ def learning(group: Group) -> Table:
     return of_means("learning", "Learning and forgetting", rows, cells, [note])
 
 
+def perplexity(blocks: pd.DataFrame) -> Iterator[Table]:
+    if columns := [key for key in blocks.columns if key.startswith("perplexity on ") and blocks[key].notna().any()]:
+        rows = means(blocks, columns)
+        cells = {key.removeprefix("perplexity "): with_spread(rows, key) for key in columns}
+        note = "Lower is better. The other tables, OP and BWT use 100 / perplexity."
+        yield of_means("perplexity", "Final perplexity of raw text", rows, cells, [note, SPREAD_NOTE])
+
+
 def costs(group: Group) -> Table:
     rows = means(group.runs, list(COSTS))
     shown = [key for key in COSTS if (rows[key] >= 0.05).any()]

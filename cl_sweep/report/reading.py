@@ -16,6 +16,7 @@ from cl_sweep.report.rescoring import Rescoring
 from cl_sweep.report.runs import Run, listed
 from cl_sweep.store.differences import flatten
 from cl_sweep.store.folder import RunFolder
+from cl_sweep.store.identity import digest
 from cl_sweep.store.migrate import LATER_KEYS, todays_costs
 from cl_sweep.sweep.status import statuses
 
@@ -87,7 +88,8 @@ def _as_run(result: Result, folder: RunFolder) -> Run:
         tunable=training | {key: method[key] for key in AMOUNT_OF_REPLAY if key in method},
         checksums=json.dumps({task: checksums[task] for task in result["tasks"]}),
         held_out_checksums=json.dumps({task: checksums.get(task) for task in sorted(held_out)}),
-        chance={task: _chance_level(facts) for task, facts in result["data"].items() if len(facts["labels"]) > 1},
+        chance={task: _chance_level(facts) for task, facts in result["data"].items() if len(facts["labels"]) > 1}
+        | dict.fromkeys(result.get("perplexity", ()), 0.0),
         summary=dict(result["schedule"]),
         recorded=_recorded(result),
         plugin_code=dict(provenance.get("plugin_code", {})),
@@ -147,7 +149,7 @@ def _chance_level(facts: dict[str, Any]) -> float:
 
 
 def _recorded(result: Result) -> dict[str, float]:
-    """Costs, resources, and the share of invalid labels at the end."""
+    """Costs, resources, and the perplexities and the share of invalid labels at the end."""
     cost, values = todays_costs(result), {"passes": result["replay_passes"], **result.get("resources", {})}
     for unit in ("tokens", "seconds"):
         values |= {f"{kind}_{unit}": cost[kind][unit] for kind in cost}
@@ -156,6 +158,9 @@ def _recorded(result: Result) -> dict[str, float]:
     values |= {key: result[key] for key in ("first_task_seconds", "cache_seconds") if result.get(key) is not None}
     if "first_task_seconds" in values:
         values["later_seconds"] = values["train_seconds"] - values["first_task_seconds"]
+    # Runs with other data in a held-out task share their tables, so its checksum keeps them apart.
+    names = {it["name"]: f"{it['name']} (held out, {digest(it)[:4]})" for it in result["identity"].get("held_out", ())}
+    values |= {f"perplexity on {names.get(task, task)}": it[-1] for task, it in result.get("perplexity", {}).items()}
     if invalid := [share for share in result["invalid_labels"][-1] if share is not None]:
         values["invalid"] = math.fsum(invalid) / len(invalid)
     return {key: float(value) for key, value in values.items() if not math.isnan(value)}

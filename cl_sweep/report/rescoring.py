@@ -28,7 +28,8 @@ class Rescoring:
         """A copy of the run's result, with new scores."""
         result = deepcopy(result)
         for column, task in enumerate([*result["tasks"], *result.get("held_out_scores", ())]):
-            self._rescore_task(result, folder, column, task)
+            if task not in result.get("perplexity", ()):  # raw text has no outputs
+                self._rescore_task(result, folder, column, task)
         return result
 
     def _rescore_task(self, result: dict[str, Any], folder: RunFolder, column: int, task: str) -> None:

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from cl_sweep.data.own.shapes import IF_RAW_TEXT
 from cl_sweep.errors import UserError
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 OTHER_DATA = (".xlsx", ".xls", ".ods", ".arrow", ".tab", ".xml", ".pkl", ".gz", ".bz2", ".zst", ".zip")
 NOT_DATA = re.compile(r"(readme|licen[cs]e|notes?|citation|changelog|requirements)\b.*\.txt", re.IGNORECASE)
+ABOUT_DATA = re.compile(r"(readme|licen[cs]e)\.txt", re.IGNORECASE)
 LABELS_FILE, BIG_BENCH_FILE, DATASET_FILE = "labels.json", "task.json", "dataset_dict.json"
 TASK_FILES = BIG_BENCH_FILE, DATASET_FILE  # either makes its folder a task
 
@@ -43,15 +45,17 @@ def find_tasks(root: Path) -> Mapping[str, Path | Files]:
     return {it.name if uses[it.name] == 1 else it.relative_to(root).as_posix(): it for it in folders}
 
 
-def files_of(folder: Path) -> Files:
+def files_of(folder: Path, is_raw_text: bool = False) -> Files:
     """The files in a folder that is one task."""
     files = _split_files(folder)
     if "train" not in files and len(marked := _flat_tasks(folder, only_marked=True)) == 1:
         files = marked.popitem()[1] | files  # sst2_train.csv and sst2_test.csv
     if "train" not in files and (folder / BIG_BENCH_FILE).is_file():
         files["train"] = [folder / BIG_BENCH_FILE]
+    if is_raw_text and files.keys() <= {"train"} and not _is_task(folder):  # dog_training.txt is just a document
+        return by_split((path.name, path) for path in _visible(folder) if path.is_dir()) or {"train": [folder]}
     if not files:
-        raise UserError(f"{folder} has no train file. A task needs train.csv, train.jsonl or the like.")
+        raise UserError(f"{folder} has no train file. A task needs train.csv, train.jsonl or the like.\n{IF_RAW_TEXT}")
     return files
 
 
@@ -65,10 +69,14 @@ def by_split(named: Iterable[tuple[str, Any]]) -> dict[str, list[Any]]:
     return {**others, **usual}
 
 
-def whole_split(paths: list[Path]) -> list[Path]:
+def whole_split(paths: list[Path], is_raw_text: bool = False) -> list[Path]:
     """One file that can be read, or all its shards. To ignore test.xlsx would evaluate on something else."""
-    if not (readable := [path for path in paths if path.suffix.lower() in FORMATS]):
-        raise UserError(f"{paths[0]} cannot be read. Save it as JSON Lines, JSON, CSV, TSV or Parquet.")
+    is_folder = is_raw_text and paths[0].is_dir()  # of documents, and even notes.txt is one
+    found = data_files(paths[0], deep=True, other=ABOUT_DATA) if is_folder else paths
+    if not (readable := [path for path in found if path.suffix.lower() in FORMATS]):
+        raise UserError(f"{paths[0]} cannot be read. Save it as JSON Lines, JSON, CSV, TSV, TXT or Parquet.")
+    if is_folder:
+        return readable
     first, shards = readable[0], [SHARD.search(path.stem) for path in readable]
     if len(readable) > 1 and not (all(shards) and len({path.suffix for path in readable}) == 1):
         raise UserError(f"{first.parent} has both {first.name} and {readable[1].name}. Keep one of them.")
@@ -77,13 +85,13 @@ def whole_split(paths: list[Path]) -> list[Path]:
     return readable
 
 
-def data_files(folder: Path, deep: bool = False) -> Iterator[Path]:
+def data_files(folder: Path, deep: bool = False, other: re.Pattern[str] = NOT_DATA) -> Iterator[Path]:
     """Whether or not they can be read."""
     for path in _visible(folder):
-        if path.is_file() and path.suffix.lower() in FORMATS + OTHER_DATA and not NOT_DATA.fullmatch(path.name):
+        if path.is_file() and path.suffix.lower() in FORMATS + OTHER_DATA and not other.fullmatch(path.name):
             yield path
         elif deep and path.is_dir() and not folder.resolve().is_relative_to(path.resolve()):  # a link may lead back
-            yield from data_files(path, deep)
+            yield from data_files(path, deep, other)
 
 
 def _task_folders(folder: Path) -> Iterator[Path]:

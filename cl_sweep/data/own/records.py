@@ -15,6 +15,7 @@ from cl_sweep.data.own.layout import DATASET_FILE
 from cl_sweep.data.own.shapes import ANSWER_COLUMNS, NAME_THEM, choose_shape, column_key, fitting_shapes, named_columns
 from cl_sweep.data.tasks import Remarks
 from cl_sweep.errors import UserError, first_line
+from cl_sweep.metrics.registry import PERPLEXITY
 
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|"}
 HEADER_WITHIN_ROWS = 50
@@ -76,7 +77,10 @@ class RecordReader:
     def _file(self, path: Path) -> Rows:
         suffix = path.suffix.lower()
         try:
-            yield from (_parquet if suffix == ".parquet" else self._json if "json" in suffix else self._table)(path)
+            if suffix == ".txt" and self.task.metric == PERPLEXITY:
+                yield 1, {self.task.input or "text": path.read_text(self.task.encoding)}
+            else:
+                yield from (_parquet if suffix == ".parquet" else self._json if "json" in suffix else self._table)(path)
         except UnicodeError as error:
             key = self.remarks.key("encoding")  # for the whole stream, it would garble the files that are UTF-8
             raise UserError(
@@ -156,6 +160,7 @@ class RecordReader:
                 raise UserError(
                     f"{path}, row {line}: a quoted cell does not end at a {separator!r} ({error}).\nClose the quote, "
                     f"or set stream.quotes=false if quotes are plain text. {self._name_the_separator}"
+                    + (f" For raw text, set {self.remarks.key('metric')}=perplexity." if path.suffix == ".txt" else "")
                 ) from error
 
     def _header(self, path: Path, top: list[tuple[int, list[str]]], separator: str) -> tuple[list[str], int]:

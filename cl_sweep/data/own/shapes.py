@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.errors import UserError
+from cl_sweep.metrics.registry import PERPLEXITY
 
 # Each shape is its input's columns and then its answer's. A group counts only if no shape of an earlier one fits.
 # Add a new shape to the second: in the first, it could make a file ambiguous that is read today.
@@ -27,6 +28,7 @@ ONE_CHOICE = re.compile(r"(?:(?:option|choice)_?)?[a-j]|(?:option|choice)_?\d")
 BOOKKEEPING = re.compile(r"(.*_)?(u?u?id|idx|index|url|split|source|category|subject)|guid|unnamed.*|")
 PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{([^{}]+)\}")
 NAME_THEM = "Name the columns with stream.input=COLUMN and stream.output=COLUMN, or give a stream.template."
+IF_RAW_TEXT = "For raw text, set stream.metric=perplexity, or stream.tasks.NAME.metric for one task."
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,9 @@ def named_columns(task: OwnTaskSettings) -> tuple[str, ...]:
 def choose_shape(columns: Collection[str], task: OwnTaskSettings, where: str, way_out: str = NAME_THEM) -> Shape:
     if not (shapes := fitting_shapes(columns, task)):
         wanted = ", ".join(named_columns(task)) or "input and output"
+        way_out += f" {IF_RAW_TEXT}"
+        if task.metric == PERPLEXITY:
+            wanted, way_out = task.input or "text", "Name it with stream.input=COLUMN, or set stream.separator."
         raise UserError(f"{where} lacks a column: it has {list(columns)!r:.200}, and needs {wanted}.\n{way_out}")
     if len(shapes) > 1:
         raise UserError(f"{where} could be read as {' or as '.join('/'.join(s.columns) for s in shapes)}.\n{NAME_THEM}")
@@ -70,6 +75,8 @@ def choose_shape(columns: Collection[str], task: OwnTaskSettings, where: str, wa
 
 
 def fitting_shapes(columns: Collection[str], task: OwnTaskSettings) -> list[Shape]:
+    if task.metric == PERPLEXITY:
+        return [Shape((), name) for name in columns if name == column_key(task.input or "text")][:1]
     named = named_columns(task)
     given, output = (named[:-1], named[-1]) if task.output else (named, None)
     instruction = ("instruction",) if "instruction" in columns and not given and output != "instruction" else ()

@@ -13,6 +13,7 @@ from cl_sweep.data.own.records import dataset_split_names
 from cl_sweep.data.yaml_file import NULLS, read_yaml
 from cl_sweep.errors import UserError, did_you_mean
 from cl_sweep.files import user_path
+from cl_sweep.metrics.registry import PERPLEXITY
 from cl_sweep.seeds import shuffled
 
 DEFAULT_ORDERS, MAX_ORDERS, MAX_TASKS = 3, 1000, 1000
@@ -105,11 +106,12 @@ def _task_settings(source: Keys, stream: Keys) -> Keys:
         if not splits or not set(splits.values()) <= set(names):
             raise UserError(f"The dataset {dataset['path']} has {', '.join(names)}. Name these as train, dev or test.")
         return task | {"dataset": dataset, "splits": splits}
-    files = files_of(folder) if folder else source.get("files", {})
+    is_raw_text = task.get("metric") == PERPLEXITY
+    files = files_of(folder, is_raw_text) if folder else source.get("files", {})
     files = files | {split: [_located(*path)] for split, path in named.items()}
     if folder and (folder / LABELS_FILE).is_file():
         task["labels_file"] = folder / LABELS_FILE
-    return task | {"files": {split: whole_split(paths) for split, paths in files.items()}}
+    return task | {"files": {split: whole_split(paths, is_raw_text) for split, paths in files.items()}}
 
 
 def _unread(root: Path | None, folders: list[Path], tasks: dict[str, Keys]) -> list[str]:

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from cl_sweep.config.stream import OwnTaskSettings
@@ -12,13 +13,14 @@ from cl_sweep.data.own.answers import MAX_GUESSED_LABELS, Splits, as_normalized,
 from cl_sweep.data.own.examples import example_of
 from cl_sweep.data.own.layout import EVALUATION_WORD
 from cl_sweep.data.own.records import RecordReader
-from cl_sweep.data.own.shapes import BOOKKEEPING, Shape, choose_shape
+from cl_sweep.data.own.shapes import BOOKKEEPING, Shape, choose_shape, fitting_shapes
 from cl_sweep.data.tasks import Remarks, Selection, TextExample, TextTask, select_rows, train_order
 from cl_sweep.errors import UserError
-from cl_sweep.metrics.registry import VERSIONS, normalized
+from cl_sweep.metrics.registry import PERPLEXITY, VERSIONS, normalized
 from cl_sweep.seeds import shuffled
 
 SPLIT_SHARE, MAX_SPLIT_ROWS = 0.2, 1000
+ROW_CHARACTERS, LEAST_CHARACTERS = 2000, 200  # of a single document: what counts as a row, and what can be divided
 
 
 def read_task(
@@ -37,6 +39,10 @@ def read_task(
     main = evaluated if evaluated and selection.train_limit == 0 else "train"
 
     reader = RecordReader(settings, remarks)
+    if settings.metric == PERPLEXITY:
+        splits = {it: list(_documents(reader, it)) for it in dict.fromkeys((main, evaluated or main))}
+        checksums = {it: _checksum(row.input for row in splits[it]) for it in splits} | {"reading": PERPLEXITY}
+        return _raw_text(splits.get("train", []), splits[evaluated] if evaluated else [], selection, remarks), checksums
     splits, shape = _examples(reader, dict.fromkeys((main, evaluated or main)))
     letter_the_choices(splits, settings.choice_answer, remarks)
     metric, labels = settle_metric(splits, reader, normalize, is_label_column=shape.output == "label")
@@ -69,6 +75,49 @@ def read_task(
     checksums = {it: _checksum((row.instruction, row.input, row.references) for row in splits[it]) for it in splits}
     task = TextTask(name, instruction, scored_by, labels, tuple(remarks.notes), tuple(remarks.warnings))
     return select_rows(task, train, scored, selection, holdout), checksums | {"reading": _checksum([tuple(reading)])}
+
+
+def _documents(reader: RecordReader, split: str) -> Iterator[TextExample]:
+    number, with_answers = 0, replace(reader.task, metric=None)
+    for where, record in reader.records(split):
+        text = record[choose_shape(record, reader.task, where).output] or ""
+        # UTF-16 passes for UTF-8 that is full of NULs, and JSON can hold half of an escaped character.
+        if not isinstance(text, str) or 4 * text.count("\0") > len(text) or re.search("[\ud800-\udfff]", text):
+            raise UserError(f"{where} is not plain text. Check stream.encoding, or name another column as the input.")
+        if not (number or reader.task.input) and fitting_shapes(record, with_answers):
+            reader.remarks.warn("is read as raw text, though its rows seem to have answers", "input")
+        if text.strip():
+            yield TextExample(f"{reader.remarks.task}-{split}-{(number := number + 1)}", text, ("",), where=where)
+    if not number:
+        raise UserError(f"{reader.sources(split)[0]} has no text. Add some, or remove it.")
+
+
+def _raw_text(train: list[TextExample], scored: list[TextExample], selection: Selection, remarks: Remarks) -> TextTask:
+    """Documents are chosen here, and no more than the limits. The encoder applies the limits to their windows."""
+    name, is_one_document, holdout = remarks.task, len(train) == 1, selection.holdout
+
+    def divided(rows: list[TextExample], most: int, use: str) -> tuple[list[TextExample], list[TextExample]]:
+        if len(rows) > 1:
+            size = min(math.ceil(SPLIT_SHARE * len(rows)), most)
+            aside = _set_aside(rows, shuffled(range(len(rows)), use, name), size)[0]
+            return [row for at, row in enumerate(rows) if at not in aside], [rows[at] for at in sorted(aside)]
+        if len(text := rows[0].input) < LEAST_CHARACTERS or not is_one_document:
+            raise UserError(f"{name} has too little text to set some aside for {use}. Add documents, or a test file.")
+        at = len(text) - min(int(SPLIT_SHARE * len(text)), most * ROW_CHARACTERS)
+        at = next((near for near in range(at, at - 30, -1) if text[near].isspace()), at)
+        end = replace(rows[0], id=f"{rows[0].id}-{use}", input=text[at:])
+        return [replace(rows[0], input=text[:at], goes_on=True)], [end]
+
+    remarks.note("is raw text, whose score is 100 / perplexity; train.limit and eval.limit count its windows")
+    if not scored:
+        train, scored = divided(train, MAX_SPLIT_ROWS, "evaluation")
+        left, taken = (sum(len(row.input) for row in rows) for rows in (train, scored))
+        remarks.note(f"has no file to score on, so it sets aside {taken:,} of its {left + taken:,} characters")
+    kept, aside = divided(train, holdout, "holdout") if holdout else (train, [])
+    evaluated = min(selection.eval_limit or holdout, holdout) if selection.scores_holdout else selection.eval_limit
+    task = TextTask(name, "", PERPLEXITY, (), tuple(remarks.notes), tuple(remarks.warnings))
+    task = select_rows(task, aside + kept, scored, replace(selection, holdout=len(aside)), range(len(aside)))
+    return replace(task, train_rows=len(train), window_limits=(selection.train_limit, evaluated, holdout))
 
 
 def _examples(reader: RecordReader, names: Iterable[str]) -> tuple[Splits, Shape]:
