@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 TokenLoss = Callable[[Tensor, Example], Tensor]  # an example's logits, to a loss for each answer token
 
 SCORE_TOKENS = {"cpu": 4096, "cuda": 65536}
+MEASURED_TOKENS = 1024  # at once, since each has several copies of its logits
 MAX_LR = torch.finfo(torch.float32).max / 10  # Adam's first step divides it by 1 - 0.9
 
 
@@ -322,6 +323,9 @@ class Learner:
     @torch.no_grad()
     def measure(self, batch: Batch, features: Sequence[Tensor], snapshot: Sequence[Tensor]) -> Measures:
         """`snapshot` holds earlier features of the batch's first few examples, or of none."""
+        if len(batch) > 1 and sum(map(len, features)) > MEASURED_TOKENS:  # as in raw text
+            each = [self.measure(batch[at:][:1], features[at:][:1], snapshot[at:][:1]) for at in range(len(batch))]
+            return Measures(*(sum(lists, []) for lists in zip(*each, strict=True)))
         # In fp32: rounding logits to bf16 would by itself look like drift.
         logits = self.engine.logits(torch.cat([part.to(self.device).float() for part in (*features, *snapshot)]))
         now, before = logits.log_softmax(-1).tensor_split([sum(map(len, features))])

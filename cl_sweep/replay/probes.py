@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cl_sweep.data.encoding import Example
 from cl_sweep.methods.interface.memory import take_in_turn
 from cl_sweep.methods.interface.task import Task
+from cl_sweep.metrics.registry import text_score
 from cl_sweep.replay.cues import Cue, Reading
 from cl_sweep.seeds import shuffled
 from cl_sweep.store.costs import Cost
@@ -23,11 +24,11 @@ def unreplayed_rows(old_tasks: Sequence[Task], memory: Iterable[Example], count:
     A share only shrinks as tasks are added, and its rows come in one order, so a run need keep no others.
     """
     # By prompt, since a task may repeat a row, and a memory may hold copies.
-    replayed = {example.prompt for example in memory}
+    replayed = {example.given for example in memory}
     rows = []
     for task in old_tasks:
         order = shuffled(task.examples, task.seed, "probe rows", task.name)
-        rows += [row for row in order if row.prompt not in replayed][: math.ceil(count / len(old_tasks))]
+        rows += [row for row in order if row.given not in replayed][: math.ceil(count / len(old_tasks))]
     return rows
 
 
@@ -60,8 +61,8 @@ class Prober:
             started = self.learner.clock()
             probed = self.learner.probe(self.probes, self.generates)
             self.snapshot, self.last_hidden = probed.features[: self.kl_count], probed.hidden[: self.kl_count]
-            self.baseline_score = self._score(probed)
-            self.baseline_loss = fmean(self.learner.measure(self.probes, probed.features, ()).loss)
+            losses = self.learner.measure(self.probes, probed.features, ()).loss
+            self.baseline_score, self.baseline_loss = self._score(probed, losses), fmean(losses)
             self.cost.add(self.probes, self.learner.clock() - started)
 
     def measure(self) -> Reading:
@@ -75,17 +76,20 @@ class Prober:
             baseline_loss=self.baseline_loss,
             entropy=fmean(measures.entropy),
             hidden_change=self.learner.distance(self.last_hidden, hidden),
-            score=self._score(probed),
+            score=self._score(probed, measures.loss),
             baseline_score=self.baseline_score,
         )
         self.last_hidden = hidden
         self.cost.add(self.probes, self.learner.clock() - started)
         return reading
 
-    def _score(self, probed: "Probed") -> float:
+    def _score(self, probed: "Probed", losses: Sequence[float]) -> float:
         if not self.generates:
             return 0.0
-        return fmean(probe.score(output) for probe, output in zip(self.probes, probed.outputs, strict=True)) / 100
+        # Windows of raw text have their task's score, pooled as in evaluation.
+        sizes = {it.task: [len(row.answer) * (row.task == it.task) for row in self.probes] for it in self.probes}
+        pairs = zip(self.probes, probed.outputs, strict=True)
+        return fmean(text_score(losses, sizes[it.task]) if it.is_raw_text else it.score(out) for it, out in pairs) / 100
 
     def state_dict(self) -> dict[str, Any]:
         names = "snapshot", "last_hidden", "baseline_score", "baseline_loss"

@@ -104,9 +104,11 @@ def _as_run(result: Result, folder: RunFolder) -> Run:
 
 def _method_and_schedule(result: Result) -> dict[str, Any]:
     method, added = result["identity"]["method"], result.get("added_schedule")
+    # Another adapter makes a row of its own, since papers put full fine-tuning beside LoRA.
+    adapter = {key: value for key, value in result["identity"].items() if key == "adapter"}
     return {
-        "method_settings": json.dumps(method, sort_keys=True),
-        "reference": json.dumps(method["match"], sort_keys=True) if method.get("match") else "",
+        "method_settings": json.dumps(method | adapter, sort_keys=True),
+        "reference": json.dumps(method["match"] | adapter, sort_keys=True) if method.get("match") else "",
         "schedule": added or (result["method"] if "schedule" in method else ""),
         "is_combined": bool(added),
     }
@@ -115,7 +117,7 @@ def _method_and_schedule(result: Result) -> dict[str, Any]:
 def _setting_and_training(result: Result) -> tuple[dict[str, Any], dict[str, Any]]:
     """All that determines the result beside the method, the seed and the tasks: what is fixed, and what is tunable."""
     # OP and BWT are the same whichever held-out tasks, and whichever part of the matrix, were evaluated.
-    left_out = ("method", "seed", "tasks", "held_out")
+    left_out = ("method", "adapter", "seed", "tasks", "held_out")
     setting = {key: section for key, section in result["identity"].items() if key not in left_out}
     setting["eval"] = {key: value for key, value in setting["eval"].items() if key != "matrix"}
     for (section, key), default in LATER_KEYS.items():  # an identity leaves these out at their defaults

@@ -96,7 +96,7 @@ class FirstTaskWriter:
                 )
                 state["optimizer"] = copy.deepcopy(runner.optimizers["train"].state_dict())
         elif runner.cursor.stage == 0 and event["event"] == "score" and runner.column == 0:
-            state["outputs"] = [row["output"] for row in event["predictions"]]
+            state["outputs"] = [output for _, output in sorted(runner.cursor.outputs.items())]
             state["score_cost"] = asdict(runner.costs["score"] - self.untrained_cost)
             # The first one stands. On a GPU a second could differ, and runs may have taken the first.
             if _evaluates(runner, state["weights"]) and not (self.path.is_file() and load_state(self.path)):

@@ -256,19 +256,16 @@ class Runner:
         rows = self.unscored.pop(0)
         batch: Sequence[Example] = [examples[row] for row in rows]
         with weights:
-            outputs.update(zip(rows, self.learner.generate(batch), strict=True))
+            found = self.learner.losses(batch).tolist() if batch[0].is_raw_text else self.learner.generate(batch)
+        outputs.update(zip(rows, found, strict=True))
         self.costs["score"].add(batch, self.learner.clock() - started)
         if not self.unscored:
             self.record_score(outputs)
 
-    def record_score(self, outputs: dict[int, str]) -> None:
+    def record_score(self, outputs: dict[int, Any]) -> None:
         cursor, record, column = self.cursor, self.record, self.column
         task = self.tasks[column]
-        predictions: list[dict[str, Any]] = [
-            {"id": item.id, "output": outputs[row], "references": item.references, "score": item.score(outputs[row])}
-            for row, item in enumerate(task.scored)
-        ]
-        score, is_untrained = fmean(row["score"] for row in predictions), cursor.phase == "zero_shot"
+        (score, predictions), is_untrained = task.evaluate(outputs), cursor.phase == "zero_shot"
         if is_untrained:
             record.zero_shot[column] = score
             self._emit("score", task=None, scored=task.name, score=score, predictions=predictions)

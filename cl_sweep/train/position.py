@@ -15,7 +15,7 @@ class Cursor:
     passes_due: int = 0
     pass_losses: list[float] = field(default_factory=list)  # one for each step done of this pass
     scored: int = 0  # tasks evaluated after this stage
-    outputs: dict[int, str] = field(default_factory=dict)  # by row, for the task being evaluated
+    outputs: dict[int, Any] = field(default_factory=dict)  # by row, for the task being evaluated; raw text's losses
 
 
 @dataclass

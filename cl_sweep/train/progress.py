@@ -26,7 +26,8 @@ class Progress:
         self.runner = runner
         self.training = [TRAINED_TOKEN * s.train.epochs * sum(row.length for row in s.examples) for s in runner.stages]
         self.scoring = [
-            sum(len(row.prompt) + DECODED_TOKEN * len(row.answer) for row in t.scored) for t in runner.tasks
+            sum(len(row.prompt) + (1 if row.is_raw_text else DECODED_TOKEN) * len(row.answer) for row in t.scored)
+            for t in runner.tasks
         ]
         self.bar = rich.progress.Progress(
             rich.progress.BarColumn(20),
@@ -125,6 +126,9 @@ def log_result(result: dict[str, Any], schedule_lines: list[str]) -> None:
     log.info("Scores:")
     for line in aligned(rows):
         log.info("  %s", line)
+    for task, column in result["perplexity"].items():
+        stages = zip(["no training", *result["stages"]], column, strict=True)
+        log.info("Perplexity on %s: %s", task, ", ".join(f"{it:.2f} after {stage}" for stage, it in stages if it))
     bwt = "undefined" if result["bwt"] is None else f"{result['bwt']:.2f}"
     log.info("OP %.2f, BWT %s, %s", result["op"], bwt, counted(result["replay_passes"], "replay pass", "replay passes"))
     if result["fwt"] is not None:

@@ -50,9 +50,9 @@ def describe_tasks(tasks: list[TextTask], runner: Runner) -> dict[str, Any]:
             "labels": task.labels,
             "majority": _majority(task) if task.labels else None,
             "ceiling": encoded.ceiling,
-            "train": len(task.train),
-            "heldout": len(task.holdout),
-            "scored": len(task.scored),
+            "train": len(encoded.train),
+            "heldout": len(encoded.holdout),
+            "scored": len(encoded.scored),
             "cut_train": sum(example.tokens_cut > 0 for example in encoded.train),
             "cut_scored": sum(example.tokens_cut > 0 for example in encoded.scored),
             "scored_in_train": task.scored_in_train,
@@ -116,6 +116,11 @@ def make_result(
         "held_out_scores": {
             task: [record.zero_shot[column], *(row[column] for row in record.scores)]
             for column, task in enumerate(settings.held_out, count)
+        },
+        "perplexity": {  # before training, and after each stage
+            task.name: [it and 100 / it for it in (record.zero_shot.get(at), *(row[at] for row in record.scores))]
+            for at, task in enumerate(runner.tasks)
+            if task.scored[0].is_raw_text
         },
         "replays": record.replays,
         "replay_passes": len(record.replays),

@@ -6,7 +6,7 @@ import tempfile
 import timeit
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from math import isfinite
 from pathlib import Path
 from statistics import fmean, median
@@ -44,7 +44,8 @@ def measure(runs: Sequence[PlannedRun], timed: bool) -> tuple[list[Any], dict[st
     tasks = _tasks_of(runs)
     trial = Trial(runs[0], tasks, SAMPLED_ROWS)
     length = {task.name: fmean(row.length for row in task.train or task.scored) for task in trial.tasks}
-    sizes = [{task.name: (len(task.train), len(task.scored), length[task.name]) for task in own} for own in tasks]
+    rows = cache(lambda task: trial.encoder.encode_task(task) if task.window_limits else task)  # raw text's windows
+    sizes = [{it.name: (len(it.train), len(it.scored), length[it.name]) for it in map(rows, own)} for own in tasks]
     if not timed:
         return sizes, None
     trial.load(runs[0].settings.compute.path)
@@ -165,7 +166,8 @@ class Trial:
 
     def _read(self, batch: Sequence[Example]) -> None:
         """An untrained model rambles, and a trained one writes about as much as the answer."""
-        self.learner.generate([replace(row, max_new_tokens=min(row.max_new_tokens, len(row.answer))) for row in batch])
+        read = (lambda rows: self.learner.losses(rows).tolist()) if batch[0].is_raw_text else self.learner.generate
+        read([replace(row, max_new_tokens=min(row.max_new_tokens, len(row.answer))) for row in batch])
 
     def _memory(self) -> tuple[float, float]:
         """The peak so far, and all that there is, in GB."""

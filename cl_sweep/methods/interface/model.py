@@ -44,6 +44,11 @@ class Model:
         return bool(self._adapter.backbone.config.is_encoder_decoder)
 
     @property
+    def is_chat(self) -> bool:
+        """Whether prompts go through the model's chat template."""
+        return self._encoder.chat is not None
+
+    @property
     def adapter(self) -> str:
         """lora, dora, rslora or full."""
         return self._adapter.kind
@@ -269,12 +274,12 @@ class Model:
             raise UserError("model.generate takes a list of texts or examples. Put brackets around a single one.")
         if max_new_tokens is not None and max_new_tokens < 1:
             raise UserError("model.generate needs max_new_tokens >= 1.")
-        examples = [self._as_example(prompt, max_new_tokens) for prompt in prompts]
+        examples = [self.as_prompt(prompt, max_new_tokens) for prompt in prompts]
         return list(map(self._learner.text, self._generate_tokens(examples, temperature, top_p)))
 
     def answered(self, examples: Iterable[Example], temperature: float = 0.0, top_p: float = 1.0) -> list[Example]:
         """Copies whose answers are the very tokens that the model writes, with the stop token if it comes."""
-        examples, stop = list(examples), self._learner.stop_token
+        examples, stop = [self.as_prompt(example) for example in examples], self._learner.stop_token
         outputs = zip(examples, self._generate_tokens(examples, temperature, top_p), strict=True)
         return [replace(example, answer=(*tokens, stop)[: example.max_new_tokens]) for example, tokens in outputs]
 
@@ -295,9 +300,12 @@ class Model:
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise UserError("The model cannot be copied. Keep model.weights.detach().clone(), for `with model.using(...)`.")
 
-    def _as_example(self, prompt: Example | str, max_new_tokens: int | None) -> Example:
+    def as_prompt(self, prompt: Example | str, max_new_tokens: int | None = None) -> Example:
+        """An example whose prompt is the whole text, uncut and in no task's template."""
         if isinstance(prompt, str):
             return self._encoder.encode_prompt(prompt, max_new_tokens or self._encoder.max_new_tokens)
+        if prompt.is_raw_text:
+            raise UserError(f"The method generates answers, but {prompt.task} is raw text. Use another one.")
         return replace(prompt, max_new_tokens=max_new_tokens or prompt.max_new_tokens)
 
     def _counted(self, compute: Callable[[Sequence[Example]], T], examples: Sequence[Example]) -> T:
