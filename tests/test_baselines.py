@@ -23,7 +23,7 @@ from cl_sweep.methods.moelora import MoeLora
 from cl_sweep.methods.nlora import NLora
 from cl_sweep.methods.recurrent_kif import Importance, RecurrentKif, above_quantile
 from cl_sweep.methods.sure import Sure
-from cl_sweep.methods.tasl import Tasl, scaled, units
+from cl_sweep.methods.tasl import Tasl, scaled
 from cl_sweep.metrics import backward_transfer, overall_performance
 from cl_sweep.model.layer import Layer
 from cl_sweep.model.lora import Factor, gated
@@ -212,7 +212,7 @@ def test_migu_masks_the_rows_of_both_matrices(study, monkeypatch):
     runner, given = advance_to(runner_for(study, "method=migu", "method.rule=paper"), 1), []
     monkeypatch.setattr(runner.model, "update", given.append)
     runner.advance()
-    rows = [(len(unit), unit.any(1).sum().item()) for unit in units(runner.model, given[0])]
+    rows = [(len(unit), unit.any(1).sum().item()) for unit in runner.model.tensors(given[0])]
     assert rows == [(8, 3), (64, 20), (8, 3), (32, 10)] * 2
 
 
@@ -259,7 +259,7 @@ def test_sure_against_values_worked_on_paper():
     sure.task = stage(steps=1250)  # as long as the paper's decay needs
     sure.slow = t(0)
     for _ in range(200):
-        sure.follow(t(1))
+        sure.after_update(Weights(t(1)), None, 1, False)
     assert sure.slow.item() == pytest.approx(0.633042, abs=1e-5)
 
     first, second = (replace(stage(4, name=name), earlier=earlier) for name, earlier in [("a", ()), ("b", ("a",))])
@@ -276,7 +276,7 @@ def test_sure_against_values_worked_on_paper():
 def test_sures_average_spans_a_quarter_of_a_short_task(steps, decay, weight):
     sure = Sure(decay)
     sure.task, sure.slow = stage(steps), t(0)
-    sure.follow(t(1))
+    sure.after_update(Weights(t(1)), None, 1, False)
     assert sure.slow.item() == pytest.approx(weight)
 
 
@@ -371,10 +371,10 @@ def test_tasl_against_values_worked_on_paper():
 
 def test_tasl_merges_whole_matrices_before_they_are_evaluated(study):
     runner = advance_to(runner_for(study, "method=tasl"), 1, "end")
-    old, new = (units(runner.model, vector.detach().clone()) for vector in (runner.method.old, runner.model.weights))
+    old, new = (runner.model.tensors(vector.detach().clone()) for vector in (runner.method.old, runner.model.weights))
     runner.advance()
     shares = []
-    for before, after, merged in zip(old, new, units(runner.model, runner.weights_to_evaluate()[0]), strict=True):
+    for before, after, merged in zip(old, new, runner.model.tensors(runner.weights_to_evaluate()[0]), strict=True):
         shares += [share for share in (0, 0.5, 0.7, 1) if torch.allclose(merged, after.lerp(before, share))]
     assert len(shares) == 8 and 4 <= shares.count(0.5) <= 6
 

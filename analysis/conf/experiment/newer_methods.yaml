@@ -1,0 +1,23 @@
+# @package _global_
+# For `tune`. Each method gets three learning rates on held-out rows, and more while its winner is at an edge.
+# T5-small is the largest model whose full fine-tuning two cores can repeat so often.
+defaults:
+  - override /model: t5_small
+  - override /recipe: small
+
+study: newer_methods
+model:
+  precision: fp32
+data:
+  max_input_tokens: 24
+  cut: right
+train:
+  epochs: 1
+eval:
+  matrix: ends
+replay:
+  epochs: 1
+sweep:
+  - order=all train.lr=1e-3,3e-3,1e-2 method=none,mix,olora,inflora,gainlora,treelora,sdlora,clora
+  - order=all train.lr=1e-3,3e-3,1e-2 method=sdft method.input_characters=100
+  - order=all train.lr=1e-4,3e-4,1e-3 method=none,gate,osft adapter=full
