@@ -12,6 +12,7 @@ import torch
 from benchmarks.compare import compare
 from benchmarks.frozen import measure_frozen_layers
 from benchmarks.growth import measure_growth
+from benchmarks.memory import measure_memory
 from benchmarks.methods import measure_methods
 from benchmarks.options import compare_options
 from benchmarks.qwen3 import save_random_qwen3
@@ -22,7 +23,7 @@ from cl_sweep.errors import UserError
 from cl_sweep.model.device import choose_device, gpu_kernels
 from cl_sweep.provenance import library_versions
 
-PARTS = ("compare", "streams", "frozen", "growth", "methods", "profile", "options", "run")
+PARTS = ("compare", "streams", "frozen", "growth", "methods", "memory", "profile", "options", "run")
 USUAL_PARTS = PARTS[:4]
 
 
@@ -70,6 +71,8 @@ def main() -> None:
                 measure_methods(overrides, steps=48 if options.gpu else 16)
             if "profile" in parts:
                 measure_profile(plan(*overrides))
+        if "memory" in parts:
+            measure_memory(overrides)
         if "options" in parts:
             compare_options(overrides, steps=24 if options.gpu else 2, scored=160 if options.gpu else 16)
         if "run" in parts:

@@ -91,7 +91,8 @@ class UsualStack:
             torch.set_num_threads(run.settings.compute.threads)
         self.tokenizer = load_tokenizer(run.model_folder)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        backbone = load_backbone(run.model_folder, self.precision, self.device)
+        is_full = run.settings.adapter == "full"
+        self.model = backbone = load_backbone(run.model_folder, "fp32" if is_full else self.precision, self.device)
         self.has_encoder = backbone.config.is_encoder_decoder
         if self.has_encoder and not run.settings.train.backbone_dropout:  # or Trainer would do more work than we do
             for layer in backbone.modules():
@@ -99,6 +100,8 @@ class UsualStack:
                     layer.p = 0
                 elif isinstance(getattr(layer, "dropout", None), float):
                     layer.dropout = 0.0
+        if is_full:
+            return
         config = LoraConfig(
             task_type="SEQ_2_SEQ_LM" if self.has_encoder else "CAUSAL_LM",
             r=lora.r,

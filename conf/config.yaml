@@ -9,7 +9,7 @@ defaults:
   - schedule: null
   - model: qwen3_0.6b
   - recipe: paper
-  - adapter: lora
+  - adapter: null
   - launcher: auto
   - experiment: null
 

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import hash_of, options_in, plan, refusal, settings_of, write_plugin
+from helpers import hash_of, options_in, plan, refusal, settings_of, write, write_plugin
 from interruptions import run_in_pieces
 from models import TWO_STEPS, demo_prompts, learner_for, mixed_batch, model_folder, reference_logits
 from torch.testing import assert_close
@@ -60,7 +60,8 @@ def test_in_bf16_the_weights_stay_in_fp32_so_that_small_steps_count(device):
         for it in ("fp32", "bf16")
     )
     (_, expected), (loss, found) = (learner.gradient(batch, 0) for learner in (exact, rounded))
-    assert 0.99 < torch.cosine_similarity(found, expected, dim=0) and not found.equal(expected)
+    assert torch.cosine_similarity(found, expected, dim=0) > 0.99
+    assert not found.equal(expected) or device == "cuda"  # the simulated GPU has no autocast
     assert rounded.update(loss, found, rounded.new_optimizer(), 1e-6)[1] > 1e-6 * len(found) ** 0.5 / 2
 
 
@@ -104,15 +105,11 @@ def test_all_methods_but_those_that_need_pairs_train_all_weights(study):
         with pytest.raises(UserError, match=f"method={name} needs LoRA's pair"):
             plan("adapter=full", f"method={name}")
     shorter = "method.task_steps=1", "method.input_characters=20", "method.keep_unfinished=true", "method.samples=2"
-    runs = study.sweep(*TWO_STEPS, *shorter, "adapter=full", f"method={','.join(works)}")
+    runs = study.sweep(*TWO_STEPS, *shorter, "train.warmup_steps=0", "adapter=full", f"method={','.join(works)}")
     weights = {run.result["method"]: max(run.path.glob("adapter/**/model.safetensors")).read_bytes() for run in runs}
-    # In so short a run, A-GEM meets no conflict, and SSR writes nothing.
+    # In so short a run, A-GEM meets no conflict.
     alike = {name for name in works if weights[name] == weights["none"]}
-    assert (
-        alike <= {"none", "agem", "ssr"}
-        and len(runs) == len(works)
-        and not list(study.output_dir.glob("*/.first_tasks"))
-    )
+    assert alike <= {"none", "agem"} and len(runs) == len(works) and not list(study.output_dir.glob("*/.first_tasks"))
 
 
 def test_what_cannot_work_is_refused(study, capsys, tmp_path, monkeypatch):
@@ -134,6 +131,13 @@ def test_full_has_its_own_rate_and_no_use_for_loras_keys():
     assert rates == [5e-3, 1e-4, 1] and settings_of("method=osft").adapter == "full"
     assert hash_of("adapter=full") == hash_of("adapter=full", "lora.r=2")
     assert len({hash_of(f"adapter={kind}", "train.lr=1e-3") for kind in options_in("adapter")}) == 4
+
+
+def test_a_recipe_may_choose_the_adapter_and_its_rate(tmp_path):
+    recipe = "# @package _global_\ndefaults: [smoke, _self_]\nadapter: full\ntrain: {lr: 2.0e-5}"
+    write(tmp_path / "recipe" / "mine.yaml", recipe)
+    [run], [typed] = (plan("recipe=mine", *more, config_dirs=[tmp_path]) for more in ((), ["adapter=lora"]))
+    assert (run.settings.adapter, run.settings.train.lr, typed.settings.adapter) == ("full", 2e-5, "lora")
 
 
 def test_each_adapter_has_its_own_row_and_first_task(study, capsys):

@@ -32,6 +32,11 @@ def test_penalties_add_up_and_a_teacher_is_taken_after_the_adapter_has_grown(stu
     torch.testing.assert_close(runner.method.penalty(runner.model, False), sum(parts))
 
 
+def test_what_is_mixed_in_is_not_offered_to_a_reservoir_again(study):
+    runner = advance_to(runner_for(study, *BRIEF, "method=derpp+mix"), 1, "end")
+    assert runner.methods[0].seen == 16
+
+
 def test_keys_reach_their_method_in_either_spelling_and_the_order_of_names_does_not_count():
     assert hash_of("method=ewc+mix") == hash_of("method=mix+ewc") != hash_of("method=ewc+mix", "memory.fraction=0.5")
     for key in ("method.strength=5", "method.ewc.strength=5"):

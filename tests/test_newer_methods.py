@@ -52,7 +52,7 @@ def test_sums_over_inputs_count_each_examples_tokens_once_and_no_padding(archite
     batch, folder = mixed_batch(12), model_folder(architecture)
     learner = learner_for(folder, settings, "train.batch_size=11", moved=False)
     alone = learner_for(folder, settings, "compute.path=plain", moved=False)
-    expected = {module: 0 for module in alone.adapter.modules}
+    expected = dict.fromkeys(alone.adapter.modules, 0)
 
     def add(module, inputs):
         expected[module] += inputs[0][0].T @ inputs[0][0]

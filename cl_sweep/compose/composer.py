@@ -91,7 +91,7 @@ class Composer:
         if len(set(names)) < len(names):
             raise UserError(f"{method} names a method twice.")
         variants = [[replace(it, value=name) if it is method else it for it in options] for name in sorted(names)]
-        merges = [self._merge(variant) for variant in variants or [options]]
+        merges = [self._merge(variant) for variant in variants or [list(options)]]
         (groups, first), files = merges[0], [merged.config.method for _, merged in merges]
         wanted = next((file.adapter for file in files if isinstance(file, DictConfig) and "adapter" in file), None)
         if wanted not in (None, first.config.adapter) and all(choice.key != "adapter" for choice in options):

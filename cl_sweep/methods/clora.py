@@ -7,6 +7,7 @@ Each layer draws, once, random P_A and P_B with k orthonormal columns, and the a
 Where k reaches a matrix's width, its term is the plain squared norm.
 
 Departures: the authors' release has the penalty alone. We train one adapter, with the same P for all tasks.
+They have no default for k. Ours is half of each width, which in T5-large is the 512 of their example.
 """
 
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 @dataclass
 class CLora(Method):
     strength: NonNegative = 1.0
-    k: Count = 512
+    k: Count | None = None
 
     needs_pairs = True
 
@@ -36,7 +37,7 @@ class CLora(Method):
     def draw(self, width: int, generator: "Generator") -> "Tensor":
         import torch
 
-        return torch.linalg.qr(torch.randn(width, min(self.k, width), generator=generator)).Q
+        return torch.linalg.qr(torch.randn(width, min(self.k or width // 2, width), generator=generator)).Q
 
     def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
         if not self.strength:

@@ -53,7 +53,7 @@ class DerPlusPlus(Method):
 
     def offer(self, batch: Sequence[Example], step: int) -> None:
         random = self.task.random("reservoir", step)
-        for example in batch:
+        for example in (example for example in batch if example not in self.stored_logits):  # not what is mixed in
             copy = replace(example, id=f"{example.id}#{self.seen}")  # each copy has logits of its own
             self.memory.offer(copy, self.seen, random)
             self.seen += 1

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Count, Example, Method, Model, Positive, Share, Task, Whole
+from cl_sweep.methods import Count, Example, Method, Model, Positive, Share, Task, UserError, Whole
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +39,8 @@ class Sdft(Method):
         self.instructions: dict[str, str] = {}  # by task, since a batch may hold the memory's examples
 
     def begin_task(self, model: Model, task: Task) -> None:
+        if task.train.loss_shards > 1:
+            raise UserError("SDFT weighs all answers alike, which train.loss_shards would undo. Set it to 1.")
         self.teacher = model.weights.detach().clone()
         self.instructions[task.name] = task.instruction
 
@@ -60,6 +62,9 @@ class Sdft(Method):
         prompts = [self.informed(model, example, template) for example in batch]
         with model.using(self.teacher):
             found = model.logits(replace(it, answer=own.answer) for it, own in zip(prompts, written, strict=True))
+        # The student can learn no answer that the teacher does not give.
+        knows = [logits[0].argmax() == it.answer[0] for logits, it in zip(found, batch, strict=True)]
+        model.log(teacher_starts_right=sum(knows[1:], start=knows[0].float()) / len(batch))
         for logits, example, own in zip(found, batch, written, strict=True):
             *words, stop = example.answer
             if not template and len(logits) > len(words) and list(own.answer[: len(words)]) == words:

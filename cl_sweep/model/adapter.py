@@ -142,10 +142,11 @@ class Adapter(ABC):
         self.set_frozen(snapshot[1:])
 
     @contextmanager
-    def using(self, snapshot: Snapshot, routed: bool = True) -> Iterator[None]:
+    def using(self, snapshot: Snapshot | None, routed: bool = True) -> Iterator[None]:
+        """None goes on with the present weights, and only undoes any edit."""
         before = self.snapshot(self.weights)
         state = self.swaps, self.pairs_started, self.held, self.router.is_suspended
-        self.restore(snapshot)
+        self.restore(snapshot or before)
         self.swaps += 1
         self.router.is_suspended |= not routed
         try:

@@ -80,6 +80,12 @@ def gpu_kernels(deterministic: bool) -> Iterator[None]:
         yield
 
 
+def return_freed_memory() -> None:
+    """glibc keeps what small tensors have freed, where a vector of all weights cannot use it."""
+    if hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
+
+
 def reuse_freed_memory() -> None:
     """Makes glibc keep what is freed from now on. Otherwise each step on a CPU pays a page fault for every 4 kB."""
     library = ctypes.CDLL(None)

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from cl_sweep.errors import UserError
 from cl_sweep.model.adapter import Adapter, Snapshot, own_part
+from cl_sweep.model.device import return_freed_memory
 from cl_sweep.model.layer import FactoredLayer, FullLayer
 from cl_sweep.model.loading import load_backbone, quiet
 from cl_sweep.model.targets import block_layers
@@ -47,6 +48,7 @@ class FullAdapter(Adapter):
 
     def zero_gradient(self) -> None:
         self._point_gradients_at(None)  # freed first
+        self._make_room()
         self._point_gradients_at(torch.zeros_like(self.weights))
 
     def take_gradient(self) -> Tensor:
@@ -57,6 +59,14 @@ class FullAdapter(Adapter):
     def pieces(self, vector: Tensor) -> Sequence[Tensor]:
         own = own_part(vector.detach())
         return own.split(max(PIECE_WEIGHTS, -(-len(own) // MAX_PIECES)))
+
+    def snapshot(self, weights: Any, what: str = "weights") -> Snapshot:
+        self._make_room()
+        return super().snapshot(weights, what)
+
+    def _make_room(self) -> None:
+        if self.weights.is_cpu and len(self.weights) > PIECE_WEIGHTS:
+            return_freed_memory()
 
     def untrained(self) -> Snapshot:
         return list(self._pretrained)

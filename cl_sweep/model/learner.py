@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -325,7 +326,7 @@ class Learner:
         """`snapshot` holds earlier features of the batch's first few examples, or of none."""
         if len(batch) > 1 and sum(map(len, features)) > MEASURED_TOKENS:  # as in raw text
             each = [self.measure(batch[at:][:1], features[at:][:1], snapshot[at:][:1]) for at in range(len(batch))]
-            return Measures(*(sum(lists, []) for lists in zip(*each, strict=True)))
+            return Measures(*(list(chain(*lists)) for lists in zip(*each, strict=True)))
         # In fp32: rounding logits to bf16 would by itself look like drift.
         logits = self.engine.logits(torch.cat([part.to(self.device).float() for part in (*features, *snapshot)]))
         now, before = logits.log_softmax(-1).tensor_split([sum(map(len, features))])

@@ -94,13 +94,15 @@ def load_checkpoint(folder: RunFolder, from_all: Callable[[Any], list[Any]] = la
 def check_disk(folder: RunFolder, runner: Runner) -> None:
     """Beside the last two checkpoints, a third is being written. What a method keeps comes on top."""
     adapter, moments = runner.learner.adapter, 2 * (1 + bool(runner.replay))
-    size = 4 * len(adapter.weights) * (1 + moments) + sum(tensor.nbytes for tensor in adapter.frozen)
+    each = 4 * len(adapter.weights) * (1 + moments) + sum(tensor.nbytes for tensor in adapter.frozen)
+    copies = 1 + len(runner.stages) * runner.settings.checkpoint.keep_adapters
+    kept = 4 * copies * (len(adapter.weights) if adapter.has_pairs else adapter.backbone.num_parameters())
     free = shutil.disk_usage(folder.path).free + sum(path.stat().st_size for path in folder.path.rglob("*.ckpt"))
-    needs = f"This run's checkpoints take up to {3 * size / 1e9:.1f} GB, as each has {size / 1e9:.1f}"
-    if 3 * size > free:
-        raise UserError(f"{needs}, but its disk has {free / 1e9:.1f} GB free. Make room, or choose another output_dir.")
-    if size > ANNOUNCED_BYTES:
-        log.info("%s. They are deleted when it finishes. The disk has %.0f GB free.", needs, free / 1e9)
+    needs = f"This run needs {3 * each / 1e9:.1f} GB for checkpoints, and its result keeps {kept / 1e9:.1f} GB"
+    if 3 * each + kept > free:
+        raise UserError(f"{needs}, but {free / 1e9:.1f} GB are free. Make room, or choose another output_dir.")
+    if each > ANNOUNCED_BYTES:
+        log.info("%s. The disk has %.0f GB free.", needs, free / 1e9)
 
 
 def state_of(runner: Runner) -> State:

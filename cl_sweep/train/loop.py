@@ -178,7 +178,8 @@ class Runner:
         if self.settings.method.memory and self.cursor.stage < len(self.stages) - 1:
             with self.calling("remember"):
                 self._remember()
-        self._new_optimizers()  # their state is of no more use, and may be twice the model's size
+        for optimizer in self.optimizers.values():
+            optimizer.state.clear()  # it is of no more use, and may be twice the model's size
         self.cursor.phase = "score"
 
     def _remember(self) -> None:
@@ -230,7 +231,7 @@ class Runner:
         column, chosen = min(self.column, latest), self.evaluated_weights
         if column not in chosen:
             adapter = self.learner.adapter
-            start = self.average.snapshot if self.average else adapter.snapshot(adapter.weights)
+            start = self.average.snapshot if self.average else None
             # Whatever the hook does to the weights on its way is undone.
             with self.calling("weights_for", column), adapter.using(start):
                 given = self.method.weights_for(self.model, self.stages.tasks[column])
@@ -246,7 +247,7 @@ class Runner:
     def _score(self) -> None:
         adapter, outputs = self.learner.adapter, self.cursor.outputs
         if self.cursor.phase != "zero_shot":
-            weights = adapter.using(self.weights_to_evaluate())
+            weights: Any = adapter.using(self.weights_to_evaluate())
         else:  # without pairs, the model is still the bare one
             weights = adapter.switched_off() if adapter.has_pairs else nullcontext()
         started, examples = self.learner.clock(), self.tasks[self.column].scored

@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -106,8 +107,11 @@ def _process_group(run: PlannedRun, rank: int, folder: Path) -> Iterator[None]:
     dist.init_process_group(backend, store=dist.FileStore(str(folder / "store"), count), rank=rank, world_size=count)
     try:
         yield
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        # NCCL would wait for the operations that the others have begun.
+        (dist.destroy_process_group if backend == "gloo" else dist.distributed_c10d._abort_process_group)()
+        raise
+    dist.destroy_process_group()
 
 
 def _serve(follow: Follow, run: PlannedRun, rank: int, folder: Path, connection: Connection) -> None:
@@ -120,6 +124,7 @@ def _serve(follow: Follow, run: PlannedRun, rank: int, folder: Path, connection:
                 follow(run)
             except Exception as error:
                 connection.send(explain(error))
+                print(f"Process {rank} failed: {explain(error)}", file=sys.stderr)  # NCCL takes minutes to notice
                 os._exit(1)  # at once, since the others may be waiting for this one
 
 

@@ -311,6 +311,10 @@ class Model:
     def _counted(self, compute: Callable[[Sequence[Example]], T], examples: Sequence[Example]) -> T:
         if not examples:
             return compute(examples)
+        if (longest := max(example.length for example in examples)) > (self._encoder.context or longest):
+            raise UserError(
+                f"The method made an example of {longest} tokens, more than the model reads. Cut the inputs."
+            )
         started = self._learner.clock()
         result = compute(examples)
         self._learner.wait()

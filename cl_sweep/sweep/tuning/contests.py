@@ -74,6 +74,8 @@ class Contest:
             if type(edge) in (int, float) and (step := step_beyond(edge, tried)):
                 # Only its type tells whether a key that was given whole numbers takes no others.
                 values = [step, round(step)] if type(edge) is int and round(step) not in (0, *tried) else [step]
+                if edge < 1 < step:  # a share, such as a decay, goes on toward 1
+                    values.append(round(1 - (step_beyond(1 - edge, [1 - it for it in tried]) or 0), 12))
                 if allowed := [value for value in values if self._allows(_with(winner.choices, key, value))]:
                     found[key] = allowed[0]
         return found
@@ -97,7 +99,7 @@ class Contest:
     def _allows(self, choices: Choices) -> bool:
         try:
             settings = _compose(self.composer, choices + self.repeats[0]).settings
-            return bool(Strategy(settings.method, settings.schedule))
+            return bool(Strategy.of(settings))
         except UserError:
             return False
 
