@@ -123,8 +123,13 @@ def test_clora_against_values_worked_on_paper():
     method.spans = [[t([1], [0]), t([0], [1])]]
     (penalty := method.penalty(SimpleNamespace(layers=lambda: [Layer("q", a, b, None, None)]), False)).backward()
     assert_close((penalty, a.grad, b.grad), (t(8.5)[0], t([1, 0]), t([0], [4])))
-    span = CLora(k=3).draw(5, torch.Generator())
-    assert_close(span.T @ span, torch.eye(3))
+
+
+@pytest.mark.parametrize(("k", "columns"), [(None, [3, 2]), (5, [5, 4])])
+def test_cloras_directions_are_orthonormal_and_fit_each_width(k, columns):
+    method, layer = CLora(k=k), Layer("v", torch.ones(1, 6), torch.ones(4, 1), None, None)
+    method.begin_task(SimpleNamespace(layers=lambda: [layer], device="cpu"), SimpleNamespace(index=0, seed=0))
+    assert_close([span.T @ span for span in method.spans[0]], list(map(torch.eye, columns)))
 
 
 def test_osft_against_values_worked_on_paper():

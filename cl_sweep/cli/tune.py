@@ -32,13 +32,7 @@ def main(arguments: list[str]) -> int:
         help="each stream's first order and seed (default), or the mean over all",
     )
     add("--holdout", type=int, metavar="ROWS", help=f"of each task (default: data.holdout, or else {HOLDOUT_ROWS})")
-    add(
-        "--extend",
-        type=int,
-        default=EXTENSIONS,
-        metavar="TIMES",
-        help="how often a grid may grow (default: %(default)s)",
-    )
+    add("--extend", type=int, default=EXTENSIONS, metavar="TIMES", help="that a grid may grow (default: %(default)s)")
     options = parse(parser, arguments)
     if options.extend < 0:
         parser.error(f"--extend {options.extend} should be a number from 0 up")

@@ -25,6 +25,7 @@ from cl_sweep.config.run import RunSettings
 from cl_sweep.errors import UserError, did_you_mean, first_line
 from cl_sweep.files import user_path
 from cl_sweep.provenance import PACKAGE
+from cl_sweep.store.differences import flatten
 from cl_sweep.store.migrate import todays_config
 
 # Inside the package once installed, and beside it in a checkout.
@@ -135,17 +136,12 @@ def _our_defaults() -> dict[str, Any]:
 
 @cache
 def _hydras_defaults() -> list[tuple[str, Any]]:
-    return list(_settings(OmegaConf.to_container(compose(return_hydra_config=True).hydra, enum_to_str=True)))
+    return _settings(OmegaConf.to_container(compose(return_hydra_config=True).hydra, enum_to_str=True))
 
 
-def _settings(node: Any, key: str = "hydra") -> Iterator[tuple[str, Any]]:
-    if key.removeprefix("hydra.") in FILLED_BY_HYDRA:
-        return
-    if isinstance(node, dict):
-        for name, child in node.items():
-            yield from _settings(child, f"{key}.{name}")
-    else:
-        yield key, node
+def _settings(node: Any) -> list[tuple[str, Any]]:
+    filled = tuple(f"hydra.{key}." for key in FILLED_BY_HYDRA)
+    return [(key, value) for key, value in flatten(node, "hydra.").items() if not f"{key}.".startswith(filled)]
 
 
 def _hydra_value(key: str, *, _root_: DictConfig) -> Any:

@@ -4,12 +4,19 @@ Nothing here imports torch, so a method's settings are checked before any model 
 hash: never move a method's class.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from cl_sweep.config.fields import Count, NonNegative, Positive, Share, Whole
 from cl_sweep.data.encoding import Example
 from cl_sweep.errors import UserError
 from cl_sweep.methods.interface.method import Method
 from cl_sweep.methods.interface.model import Model, Weights
 from cl_sweep.methods.interface.task import Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+else:
+    Tensor = Any  # for annotations only
 
 __all__ = [
     "Count",
@@ -20,6 +27,7 @@ __all__ = [
     "Positive",
     "Share",
     "Task",
+    "Tensor",
     "UserError",
     "Weights",
     "Whole",

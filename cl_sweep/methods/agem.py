@@ -13,12 +13,9 @@ way; with SGD the two are one. The memory's batch has the size of the task's, un
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from cl_sweep.methods import Count, Example, Method, Model
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Count, Example, Method, Model, Tensor
 
 
 @dataclass
@@ -42,7 +39,7 @@ class AGem(Method):
             model.set_weights(before - project(before - model.weights.detach(), old))
 
 
-def project(new: "Tensor", old: "Tensor") -> "Tensor":
+def project(new: Tensor, old: Tensor) -> Tensor:
     # In float64: the gradient on a memory that is learned by heart can be too small to square in float32.
     overlap, square = new.double() @ old.double(), old.double() @ old.double()
     return (new - (overlap / square * old.double()).float()).where(overlap < 0, new)

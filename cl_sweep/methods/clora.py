@@ -11,12 +11,8 @@ They have no default for k. Ours is half of each width, which in T5-large is the
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Count, Method, Model, NonNegative, Task
-
-if TYPE_CHECKING:
-    from torch import Generator, Tensor
+from cl_sweep.methods import Count, Method, Model, NonNegative, Task, Tensor
 
 
 @dataclass
@@ -31,15 +27,12 @@ class CLora(Method):
 
         if task.index == 0:
             generator = torch.Generator().manual_seed(task.seed)  # on the CPU, so that all devices draw alike
-            widths = [(layer.A.shape[1], len(layer.B)) for layer in model.layers()]
-            self.spans = [[self.draw(width, generator).to(model.device) for width in both] for both in widths]
+            self.spans = []
+            for layer in model.layers():
+                drawn = [torch.randn(n, self.k or n // 2, generator=generator) for n in (len(layer.A.T), len(layer.B))]
+                self.spans.append([torch.linalg.qr(columns).Q.to(model.device) for columns in drawn])
 
-    def draw(self, width: int, generator: "Generator") -> "Tensor":
-        import torch
-
-        return torch.linalg.qr(torch.randn(width, min(self.k or width // 2, width), generator=generator)).Q
-
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         if not self.strength:
             return None
         layers = zip(model.layers(), self.spans, strict=True)

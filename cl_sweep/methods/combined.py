@@ -1,12 +1,8 @@
 """`method=ewc+mix`: several methods as one. They take turns at some hooks, and only one may have each of the others."""
 
 from itertools import permutations
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Method, Model, Task, UserError
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Method, Model, Task, Tensor, UserError
 
 # What a method does if it has the hook.
 SINGLE_HOOKS = {
@@ -55,15 +51,15 @@ class Combined(Method):
                 name = type(method).__name__
                 raise UserError(f"{name} starts the adapter anew. To combine it, give it `restarts_adapter = True`.")
 
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         terms = [term for method in self.methods if (term := method.penalty(model, replaying)) is not None]
         return sum(terms[1:], start=terms[0]) if terms else None
 
-    def edit_gradient(self, model: Model, gradient: "Tensor") -> None:
+    def edit_gradient(self, model: Model, gradient: Tensor) -> None:
         for method in self.methods:
             method.edit_gradient(model, gradient)
 
-    def after_update(self, model: Model, gradient: "Tensor", step: int, replaying: bool) -> None:
+    def after_update(self, model: Model, gradient: Tensor, step: int, replaying: bool) -> None:
         for method in self.methods:
             method.after_update(model, gradient, step, replaying)
 

@@ -15,12 +15,8 @@ of their own without dropout, just before the update. The default strengths are 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Example, Method, Model, NonNegative, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Example, Method, Model, NonNegative, Task, Tensor
 
 
 @dataclass
@@ -48,7 +44,7 @@ class DerPlusPlus(Method):
             self.store_logits(model)
         model.update(gradient)
 
-    def logit_loss(self, model: Model, logits: "Tensor", example: Example) -> "Tensor":
+    def logit_loss(self, model: Model, logits: Tensor, example: Example) -> Tensor:
         return (logits - model.logits_from(self.stored_logits[example])).square().mean(-1)
 
     def offer(self, batch: Sequence[Example], step: int) -> None:

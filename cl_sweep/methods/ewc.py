@@ -11,13 +11,10 @@ weight in a task. A number is the paper's λ, on the Fisher as it is.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cl_sweep.methods import Count, Method, Model, NonNegative, Task
+from cl_sweep.methods import Count, Method, Model, NonNegative, Task, Tensor
 from cl_sweep.seeds import shuffled
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 STIFFNESS = 300  # on the demo, 100 and 1,000 both hold the old tasks and learn the new
 
@@ -40,7 +37,7 @@ class Ewc(Method):
                 fisher = (fisher / fisher.sum()).nan_to_num(0.0) * (STIFFNESS / (task.train.lr * task.steps) ** 2)
             self.add_task(fisher, model.weights.detach().clone())
 
-    def add_task(self, fisher: "Tensor", weights: "Tensor") -> None:
+    def add_task(self, fisher: Tensor, weights: Tensor) -> None:
         if not self.parabola:
             self.parabola = {"fisher": fisher, "centre": weights, "floor": 0.0}
             return
@@ -50,7 +47,7 @@ class Ewc(Method):
         floor = self.parabola["floor"] + (earlier * share * gap**2).sum().item()
         self.parabola = {"fisher": earlier + fisher, "centre": centre + share * gap, "floor": floor}
 
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         if not self.parabola:
             return None
         distance = (self.parabola["fisher"] * (model.weights - self.parabola["centre"]) ** 2).sum()

@@ -10,13 +10,10 @@ mu0 is the mean length of a step while the clock is calibrated, and mu a moving 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cl_sweep.config.method import ClockSettings
-from cl_sweep.methods import Example, Method, Model, NonNegative, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Example, Method, Model, NonNegative, Task, Tensor
 
 
 @dataclass
@@ -44,7 +41,7 @@ class Forever(Method):
         else:
             self.mu += self.NEWEST_WEIGHT * (l2 - self.mu)
 
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         if not replaying:
             return None
         slowest, fastest = self.PACE_LIMITS

@@ -13,13 +13,9 @@ Departures: this is the gate of the authors' code; the paper's has no cosine. Th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Count, Example, Model, Task
+from cl_sweep.methods import Count, Example, Model, Task, Tensor
 from cl_sweep.methods.inflora import InfLora, no_basis, outside, top_directions, unit_rows
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 GATE = ("G1", "G2", "key")  # each has a first dimension for the tasks
 
@@ -28,7 +24,7 @@ GATE = ("G1", "G2", "key")  # each has a first dimension for the tasks
 class GainLora(InfLora):
     hidden: Count = 100
 
-    def add_weights(self, model: Model, tasks: int) -> dict[str, "Tensor"]:
+    def add_weights(self, model: Model, tasks: int) -> dict[str, Tensor]:
         import torch
 
         return {
@@ -37,7 +33,7 @@ class GainLora(InfLora):
             "key": torch.empty(tasks, 1, model.width).uniform_(-1, 1),
         }
 
-    def route_examples(self, model: Model, examples: Sequence[Example]) -> "Tensor":
+    def route_examples(self, model: Model, examples: Sequence[Example]) -> Tensor:
         import torch
 
         p, newest = pooled(model, examples), len(model.layer(0).frozen_A) // len(model.layer(0).A)
@@ -56,7 +52,7 @@ class GainLora(InfLora):
         key.copy_(top_directions(self.gate_moments(model)[2], self.gate_bases[2], 1) * key.norm())
         self.before = [own[name].clone() for name in GATE]
 
-    def after_update(self, model: Model, gradient: "Tensor", step: int, replaying: bool) -> None:
+    def after_update(self, model: Model, gradient: Tensor, step: int, replaying: bool) -> None:
         at = self.task.index
         for name, before, basis in zip(GATE, self.before, self.gate_bases, strict=True):
             now = model.extra_weights[name].detach()
@@ -67,17 +63,17 @@ class GainLora(InfLora):
         super().end_task(model, task)
         self.gate_bases = self.grown(self.gate_bases, self.gate_moments(model))
 
-    def gate_moments(self, model: Model) -> list["Tensor"]:
+    def gate_moments(self, model: Model) -> list[Tensor]:
         return [(x.T @ x).detach() for x in gate_inputs(model, pooled(model, self.measured()), self.task.index)]
 
 
-def pooled(model: Model, examples: Sequence[Example]) -> "Tensor":
+def pooled(model: Model, examples: Sequence[Example]) -> Tensor:
     import torch
 
     return torch.stack([model.embeddings(example).mean(0) for example in examples])
 
 
-def gate_inputs(model: Model, p: "Tensor", task: int) -> list["Tensor"]:
+def gate_inputs(model: Model, p: Tensor, task: int) -> list[Tensor]:
     """p, h1 and h2."""
     from torch.nn.functional import silu
 
@@ -85,10 +81,10 @@ def gate_inputs(model: Model, p: "Tensor", task: int) -> list["Tensor"]:
     return [p, h1, silu(h1 @ model.extra_weights["G2"][task].T)]
 
 
-def gate(key: "Tensor", h2: "Tensor") -> "Tensor":
+def gate(key: Tensor, h2: Tensor) -> Tensor:
     cosine = (unit_rows(key) * unit_rows(h2)).sum(-1)
     return (2 * (4 * cosine).sigmoid() - 1).abs()
 
 
-def projected(before: "Tensor", after: "Tensor", basis: "Tensor") -> "Tensor":
+def projected(before: Tensor, after: Tensor, basis: Tensor) -> Tensor:
     return unit_rows(before + outside(basis, (after - before).T).T) * after.norm(dim=-1, keepdim=True)

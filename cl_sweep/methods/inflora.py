@@ -12,12 +12,9 @@ Departures: the authors' T5 baseline skips the first measurement, and projects a
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from cl_sweep.methods import Count, Example, Method, Model, Share, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Count, Example, Method, Model, Share, Task, Tensor
 
 
 @dataclass
@@ -52,32 +49,32 @@ class InfLora(Method):
     def measured(self) -> list[Example]:
         return self.task.random("moments").sample(self.task.examples, min(self.samples, len(self.task.examples)))
 
-    def input_moments(self, model: Model) -> list["Tensor"]:
+    def input_moments(self, model: Model) -> list[Tensor]:
         return model.sum_over_inputs(self.measured(), lambda x: x.T @ x)
 
-    def grown(self, bases: list["Tensor"], moments: list["Tensor"]) -> list["Tensor"]:
+    def grown(self, bases: list[Tensor], moments: list[Tensor]) -> list[Tensor]:
         share = self.threshold + (1 - self.threshold) * self.task.index / self.task.stream_length
         return [extended(basis, moment, share) for basis, moment in zip(bases, moments, strict=True)]
 
 
-def no_basis(rows: "Tensor") -> "Tensor":
+def no_basis(rows: Tensor) -> Tensor:
     return rows.new_zeros(rows.shape[-1], 0)
 
 
-def outside(basis: "Tensor", columns: "Tensor") -> "Tensor":
+def outside(basis: Tensor, columns: Tensor) -> Tensor:
     return columns - basis @ (basis.T @ columns)
 
 
-def unit_rows(matrix: "Tensor") -> "Tensor":
+def unit_rows(matrix: Tensor) -> Tensor:
     return matrix / matrix.norm(dim=-1, keepdim=True).clamp(min=1e-12)
 
 
-def top_directions(moment: "Tensor", basis: "Tensor", count: int) -> "Tensor":
+def top_directions(moment: Tensor, basis: Tensor, count: int) -> Tensor:
     """As rows. Where Ĉ has a lower rank, the others are arbitrary, and must still keep away from the basis."""
     return outside(basis, outside(basis, moment).svd().U[:, :count]).T
 
 
-def extended(basis: "Tensor", moment: "Tensor", share: float) -> "Tensor":
+def extended(basis: Tensor, moment: Tensor, share: float) -> Tensor:
     import torch
 
     vectors, values, _ = outside(basis, moment / moment.norm()).svd()

@@ -12,12 +12,9 @@ language models. `form=original` is CE + strength × KL, without T², for which 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from cl_sweep.methods import Example, Method, Model, NonNegative, Positive, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Example, Method, Model, NonNegative, Positive, Task, Tensor
 
 
 @dataclass
@@ -42,12 +39,12 @@ class Lwf(Method):
         with model.using(self.teacher):
             teacher_logits = dict(zip(batch, model.logits(batch), strict=True))
 
-        def loss(logits: "Tensor", example: Example) -> "Tensor":
+        def loss(logits: Tensor, example: Example) -> Tensor:
             return self.combine(model.cross_entropy(logits, example), teacher_logits[example], logits)
 
         model.update(model.gradient(batch, loss))
 
-    def combine(self, cross_entropy: "Tensor", teacher_logits: "Tensor", logits: "Tensor") -> "Tensor":
+    def combine(self, cross_entropy: Tensor, teacher_logits: Tensor, logits: Tensor) -> Tensor:
         teacher, student = ((values / self.temperature).log_softmax(-1) for values in (teacher_logits, logits))
         kl = (teacher.exp() * (teacher - student)).sum(-1)
         if self.form == "original":

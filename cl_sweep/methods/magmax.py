@@ -12,12 +12,9 @@ B A. `merge=factors` merges A and B themselves, which is small but another metho
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from cl_sweep.methods import Method, Model, NonNegative, Task, UserError, Weights
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Method, Model, NonNegative, Task, Tensor, UserError, Weights
 
 
 @dataclass
@@ -46,7 +43,7 @@ class MagMax(Method):
     def _is_dense(self, model: Model) -> bool:
         return self.merge == "dense" and model.adapter != "full"
 
-    def combine(self, old: "Tensor", new: "Tensor", tasks: int) -> "Tensor":
+    def combine(self, old: Tensor, new: Tensor, tasks: int) -> Tensor:
         return new.where(new.abs() >= old.abs(), old) if self.rule == "largest" else old + (new - old) / tasks
 
     def weights_for(self, model: Model, task: Task) -> Weights:
@@ -55,7 +52,7 @@ class MagMax(Method):
         return [as_pair(self.strength * update) for update in self.merged]
 
 
-def as_pair(update: "Tensor") -> tuple["Tensor", "Tensor"]:
+def as_pair(update: Tensor) -> tuple[Tensor, Tensor]:
     """An A and a B whose product is exactly the update."""
     outputs, inputs = update.shape
     identity = update.new_ones(min(outputs, inputs)).diag()

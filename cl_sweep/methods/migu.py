@@ -13,12 +13,9 @@ Departures: their code also counts the outputs at padding and at the last token,
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from cl_sweep.methods import Example, Method, Model, Share
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Example, Method, Model, Share, Tensor
 
 
 @dataclass
@@ -42,7 +39,7 @@ class Migu(Method):
     def replay(self, model: Model, batch: Sequence[Example], step: int) -> None:
         self.observe(model, batch, step)
 
-    def kept_rows(self, magnitudes: "Tensor") -> "Tensor":
+    def kept_rows(self, magnitudes: Tensor) -> Tensor:
         if self.rule == "code":
             return magnitudes >= magnitudes.quantile(self.strength)
         masked = math.floor(round(self.strength * len(magnitudes), 9))  # in floats, 0.29 × 100 is below 29

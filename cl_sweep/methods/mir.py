@@ -11,12 +11,8 @@ length of the last real step. `trial_lr` gives the paper's form.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Count, Example, Method, Model, Positive
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Count, Example, Method, Model, Positive, Tensor
 
 
 @dataclass
@@ -41,7 +37,7 @@ class Mir(Method):
         # A warm-up's first step has no length.
         self.last_length = model.update(gradient).l2 or self.last_length
 
-    def interference(self, model: Model, examples: Sequence[Example], gradient: "Tensor") -> "Tensor":
+    def interference(self, model: Model, examples: Sequence[Example], gradient: Tensor) -> Tensor:
         lr = self.trial_lr or self.last_length / gradient.norm().clamp(min=1e-12)
         with model.using(model.weights.detach() - lr * gradient):
             after = model.losses(examples)

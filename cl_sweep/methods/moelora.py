@@ -11,19 +11,15 @@ as any LoRA does here, and share one dropout mask.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Count, Method, Model, UserError
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Count, Method, Model, Tensor, UserError
 
 
 @dataclass
 class MoeLora(Method):
     experts: Count = 4
 
-    def add_weights(self, model: Model, tasks: int) -> dict[str, "Tensor"]:
+    def add_weights(self, model: Model, tasks: int) -> dict[str, Tensor]:
         import torch
 
         layers = model.layers()
@@ -34,5 +30,5 @@ class MoeLora(Method):
             for number, layer in enumerate(layers)
         }
 
-    def route_tokens(self, model: Model, layer: int, x: "Tensor") -> "Tensor":
+    def route_tokens(self, model: Model, layer: int, x: Tensor) -> Tensor:
         return (x @ model.extra_weights[f"router {layer}"].T).softmax(-1)

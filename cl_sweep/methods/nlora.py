@@ -10,13 +10,10 @@ Departures: A B exists for square layers only. In any other, the narrower side i
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from cl_sweep.methods import Model, NonNegative
+from cl_sweep.methods import Model, NonNegative, Tensor
 from cl_sweep.methods.inclora import IncLora
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 STRENGTHS = {"code": 0.4, "paper": 1e-4}  # the authors', and ours for a product that is far larger
 
@@ -26,14 +23,14 @@ class NLora(IncLora):
     strength: NonNegative | None = None
     product: Literal["paper", "code"] = "code"
 
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         strength = STRENGTHS[self.product] if self.strength is None else self.strength
         if not strength:
             return None
         terms = [self.product_of(layer.A, layer.B).abs().sum() for layer in model.layers()]
         return strength * sum(terms[1:], start=terms[0])
 
-    def product_of(self, a: "Tensor", b: "Tensor") -> "Tensor":
+    def product_of(self, a: Tensor, b: Tensor) -> Tensor:
         if self.product == "paper":
             return b @ a
         width = min(a.shape[1], len(b))

@@ -12,12 +12,8 @@ script for the long stream changes both strengths from task to task; here they a
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Method, Model, NonNegative, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Method, Model, NonNegative, Task, Tensor
 
 
 @dataclass
@@ -32,7 +28,7 @@ class OLora(Method):
         if task.index > 0:
             model.grow()
 
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         terms = []
         if self.strength and self.task.index > 0:
             terms += [self.strength * (layer.frozen_A @ layer.A.T).abs().sum() for layer in model.layers()]

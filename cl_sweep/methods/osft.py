@@ -14,12 +14,8 @@ share follows each layer's importance, and its projection keeps the cross terms.
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Method, Model, Share, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Method, Model, Share, Task, Tensor
 
 
 @dataclass
@@ -40,7 +36,7 @@ class Osft(Method):
             factors.append((u[:, k:], s[k:], v[:, k:]))
         model.set_factors(factors)
 
-    def edit_gradient(self, model: Model, gradient: "Tensor") -> None:
+    def edit_gradient(self, model: Model, gradient: Tensor) -> None:
         for layer, (top_u, top_v) in zip(model.factors(gradient), self.tops, strict=True):
             layer.U.sub_(top_u @ (top_u.T @ layer.U))
             layer.V.sub_(top_v @ (top_v.T @ layer.V))

@@ -6,12 +6,8 @@ place, so every order gives the same scores.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Method, Model, Task, Weights
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Method, Model, Task, Tensor, Weights
 
 
 @dataclass

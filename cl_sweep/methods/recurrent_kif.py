@@ -16,12 +16,9 @@ divide a memory step's one loss by four too, hence the `memory_weight` of 0.25, 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from cl_sweep.methods import Count, Example, Method, Model, Positive, Share, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Count, Example, Method, Model, Positive, Share, Task, Tensor
 
 # (u, v) where neither phase marks a weight, the memory alone, the task alone, and both.
 SHARES = {"code": [(0.5, 0.5), (0, 1), (1, 0), (0.4, 0.6)], "paper": [(0, 0), (0, 1), (1, 0), (1, 1)]}
@@ -35,16 +32,16 @@ class Importance:
     mean: Any = 0.0
     deviation: Any = 0.0
 
-    def add(self, weights: "Tensor", gradient: "Tensor") -> None:
+    def add(self, weights: Tensor, gradient: Tensor) -> None:
         now = (weights.detach() * gradient).abs()
         self.mean = self.smoothing * self.mean + (1 - self.smoothing) * now
         self.deviation = self.smoothing * self.deviation + (1 - self.smoothing) * (now - self.mean).abs()
 
-    def scores(self) -> "Tensor":
+    def scores(self) -> Tensor:
         return self.mean * self.deviation
 
 
-def above_quantile(scores: "Tensor", quantile: float) -> "Tensor":
+def above_quantile(scores: Tensor, quantile: float) -> Tensor:
     # The same as comparing with torch.quantile, which refuses more than 16 million numbers.
     return scores > scores.kthvalue(1 + math.floor(round(quantile * (len(scores) - 1), 9))).values
 
@@ -77,10 +74,10 @@ class RecurrentKif(Method):
             marks = [above_quantile(phase.scores(), self.quantile) for phase in (self.for_task, self.for_memory)]
             model.set_weights(self.start + self.fuse(middle - self.start, model.weights.detach() - middle, *marks))
 
-    def take_step(self, model: Model, gradient: "Tensor", importance: Importance) -> None:
+    def take_step(self, model: Model, gradient: Tensor, importance: Importance) -> None:
         model.update(gradient)
         importance.add(model.weights, model.clipped(gradient))
 
-    def fuse(self, by_task: "Tensor", by_memory: "Tensor", task_marks: "Tensor", memory_marks: "Tensor") -> "Tensor":
+    def fuse(self, by_task: Tensor, by_memory: Tensor, task_marks: Tensor, memory_marks: Tensor) -> Tensor:
         u, v = by_task.new_tensor(SHARES[self.fusion])[2 * task_marks.long() + memory_marks.long()].unbind(-1)
         return u * by_task + v * by_memory

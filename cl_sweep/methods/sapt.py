@@ -19,12 +19,8 @@ learns the two ends of a long input. With a weight decay, which is off by defaul
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Count, Example, Method, Model, NonNegative, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Count, Example, Method, Model, NonNegative, Task, Tensor
 
 
 @dataclass
@@ -41,7 +37,7 @@ class Sapt(Method):
         self.targets: dict[str, Tensor] = {}
         self.old_inputs: dict[str, Tensor] = {}  # pooled once a task, since the embeddings are frozen
 
-    def add_weights(self, model: Model, tasks: int) -> dict[str, "Tensor"]:
+    def add_weights(self, model: Model, tasks: int) -> dict[str, Tensor]:
         import torch
 
         return {
@@ -52,7 +48,7 @@ class Sapt(Method):
             "bias": torch.zeros(model.width),
         }
 
-    def route_examples(self, model: Model, examples: Sequence[Example]) -> "Tensor":
+    def route_examples(self, model: Model, examples: Sequence[Example]) -> Tensor:
         return log_attention(model, pooled(model, examples)).exp()
 
     def begin_task(self, model: Model, task: Task) -> None:
@@ -61,7 +57,7 @@ class Sapt(Method):
         kept = {name: [example for example in self.memory if example.task == name] for name in self.targets}
         self.old_inputs = {name: pooled(model, examples) for name, examples in kept.items() if examples}
 
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         if not (self.strength and self.old_inputs):
             return None
         terms = [divergence(self.targets[name], log_attention(model, x)) for name, x in self.old_inputs.items()]
@@ -85,13 +81,13 @@ class Sapt(Method):
         return [task.example(item.input, answer) for item, answer in zip(inputs, model.generate(inputs), strict=True)]
 
 
-def pooled(model: Model, examples: Sequence[Example]) -> "Tensor":
+def pooled(model: Model, examples: Sequence[Example]) -> Tensor:
     import torch
 
     return torch.stack([model.embeddings(example).amax(0) for example in examples])
 
 
-def log_attention(model: Model, inputs: "Tensor") -> "Tensor":
+def log_attention(model: Model, inputs: Tensor) -> Tensor:
     import torch
 
     own, layer = model.extra_weights, model.layers()[0]
@@ -102,6 +98,6 @@ def log_attention(model: Model, inputs: "Tensor") -> "Tensor":
     return (query @ keys.T / model.width**0.5).log_softmax(-1)
 
 
-def divergence(target: "Tensor", log_weights: "Tensor") -> "Tensor":
+def divergence(target: Tensor, log_weights: Tensor) -> Tensor:
     """The mean KL(target ‖ weights) over rows. The target is 0 for the keys that came after it."""
     return (target.xlogy(target) - target * log_weights[:, : len(target)]).sum(-1).mean()

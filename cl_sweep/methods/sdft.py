@@ -14,12 +14,8 @@ is asked as in SQuAD. A base model reads the solved example twice, and is made t
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Count, Example, Method, Model, Positive, Share, Task, UserError, Whole
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Count, Example, Method, Model, Positive, Share, Task, Tensor, UserError, Whole
 
 CHAT_PROMPT = "{instruction}\n{input}\n\nHere is a sample answer:\n{answer}\n\nNow give an answer of your own."
 T5_PROMPT = "question: what is the answer? context: {input} The answer is {answer}"
@@ -49,7 +45,7 @@ class Sdft(Method):
         teacher = dict(zip(written, self.teacher_logits(model, batch, written), strict=True))
         mean_length = sum(len(example.answer) for example in written) / len(written)
 
-        def loss(logits: "Tensor", example: Example) -> "Tensor":
+        def loss(logits: Tensor, example: Example) -> Tensor:
             kl = divergence(teacher[example], logits)
             weights = kl.new_zeros(len(kl))
             weights[self.skipped_tokens :] = mean_length / max(1, len(kl) - self.skipped_tokens)
@@ -57,7 +53,7 @@ class Sdft(Method):
 
         model.update(model.gradient(written, loss))
 
-    def teacher_logits(self, model: Model, batch: Sequence[Example], written: Sequence[Example]) -> list["Tensor"]:
+    def teacher_logits(self, model: Model, batch: Sequence[Example], written: Sequence[Example]) -> list[Tensor]:
         template = self.prompt or (T5_PROMPT if model.is_encoder_decoder else CHAT_PROMPT if model.is_chat else None)
         prompts = [self.informed(model, example, template) for example in batch]
         with model.using(self.teacher):
@@ -81,10 +77,10 @@ class Sdft(Method):
         }
         return model.as_prompt(re.sub(r"\{(instruction|input|answer)\}", lambda it: texts[it[1]], template).strip())
 
-    def after_update(self, model: Model, gradient: "Tensor", step: int, replaying: bool) -> None:
+    def after_update(self, model: Model, gradient: Tensor, step: int, replaying: bool) -> None:
         self.teacher = self.teacher.lerp(model.weights.detach(), 1 - self.decay)
 
 
-def divergence(teacher_logits: "Tensor", logits: "Tensor") -> "Tensor":
+def divergence(teacher_logits: Tensor, logits: Tensor) -> Tensor:
     teacher = teacher_logits.log_softmax(-1)
     return (teacher.exp() * (teacher - logits.log_softmax(-1))).sum(-1)

@@ -11,12 +11,8 @@ of a pair that is frozen takes up its mean norm. `restart=true magnitude=0.8` is
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Method, Model, Positive, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Method, Model, Positive, Task, Tensor
 
 
 @dataclass
@@ -26,7 +22,7 @@ class SdLora(Method):
 
     restarts_adapter = True
 
-    def add_weights(self, model: Model, tasks: int) -> dict[str, "Tensor"]:
+    def add_weights(self, model: Model, tasks: int) -> dict[str, Tensor]:
         return {"magnitudes": model.weights.new_full((tasks,), self.magnitude or model.scale)}
 
     def begin_task(self, model: Model, task: Task) -> None:
@@ -37,7 +33,7 @@ class SdLora(Method):
         magnitudes[0 if self.restart else task.index :] = self.magnitude or model.scale
         model.grow()
 
-    def route_tokens(self, model: Model, layer: int, x: "Tensor") -> "Tensor":
+    def route_tokens(self, model: Model, layer: int, x: Tensor) -> Tensor:
         own = model.layer(layer)
         old = len(own.frozen_A) // len(own.A)
         norms = x.new_ones(old + 1)

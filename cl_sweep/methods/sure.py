@@ -12,12 +12,8 @@ From 800 steps on, that is the paper's 0.995. The other defaults are the paper's
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Count, Example, Method, Model, Share, Task, Weights
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from cl_sweep.methods import Count, Example, Method, Model, Share, Task, Tensor, Weights
 
 
 @dataclass
@@ -39,7 +35,7 @@ class Sure(Method):
             gradient = (gradient + model.gradient(self.memory.sample(step, half))) / 2
         model.update(gradient)
 
-    def after_update(self, model: Model, gradient: "Tensor", step: int, replaying: bool) -> None:
+    def after_update(self, model: Model, gradient: Tensor, step: int, replaying: bool) -> None:
         decay = min(0.995, max(0.0, 1 - 4 / self.task.steps)) if self.decay is None else self.decay
         self.slow = decay * self.slow + (1 - decay) * model.weights.detach()
 

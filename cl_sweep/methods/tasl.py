@@ -12,13 +12,9 @@ Departures: none from the authors' code, which means to skip a task's first 50 s
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from cl_sweep.methods import Method, Model, Share, Task, Whole
+from cl_sweep.methods import Method, Model, Share, Task, Tensor, Whole
 from cl_sweep.methods.recurrent_kif import Importance, above_quantile
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 OLD_SHARES = (0.5, 0.0, 1.0, 0.7)  # where neither marks a unit, this task alone, the past alone, and both
 
@@ -35,7 +31,7 @@ class Tasl(Method):
     def begin_task(self, model: Model, task: Task) -> None:
         self.old, self.importance = model.weights.detach().clone(), Importance(self.smoothing)
 
-    def after_update(self, model: Model, gradient: "Tensor", step: int, replaying: bool) -> None:
+    def after_update(self, model: Model, gradient: Tensor, step: int, replaying: bool) -> None:
         if not replaying and step > min(self.skipped_steps, self.task.steps // 2):
             self.importance.add(model.weights, model.clipped(gradient))
 
@@ -52,12 +48,12 @@ class Tasl(Method):
         model.set_weights(merged)
         self.past = scaled(0.7 * self.past + 0.3 * present)
 
-    def old_shares(self, past: "Tensor", present: "Tensor") -> list[float]:
+    def old_shares(self, past: Tensor, present: Tensor) -> list[float]:
         cases = 2 * above_quantile(past, self.quantile).long() + above_quantile(present, self.quantile).long()
         return [OLD_SHARES[case] for case in cases.tolist()]
 
 
-def scaled(scores: "Tensor") -> "Tensor":
+def scaled(scores: Tensor) -> Tensor:
     """To the range from 0 to 1. Equal scores all become 0."""
     above_least = scores - scores.min()
     return above_least / above_least.max() if above_least.any() else above_least

@@ -14,16 +14,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median_low
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cl_sweep.methods import Example, Method, Model, NonNegative, Task
+from cl_sweep.methods import Example, Method, Model, NonNegative, Task, Tensor
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Signature = list["Tensor"]  # for each layer
+Signature = list[Tensor]  # for each layer
 
 
 @dataclass
@@ -55,16 +51,13 @@ class TreeLora(Method):
         for members, factor in self.branches:
             u[members] *= factor if first in members else 1
         drawn = [random.choices(tasks, _odds(column))[0] for column in u.T / (u.max() - u.min() + 1e-5)]
-        gaps = [
-            (total - self.signatures[j][at]).abs().sum()
-            for at, (total, j) in enumerate(zip(self.sums, drawn, strict=True))
-        ]
-        places = drawn, range(len(drawn))
-        self.counts[places] += 1
-        self.distances[places] += (_numbers(gaps) - self.distances[places]) / self.counts[places]
+        for layer, task in enumerate(drawn):
+            gap = (self.sums[layer] - self.signatures[task][layer]).abs().sum().item()
+            self.counts[task, layer] += 1
+            self.distances[task, layer] += (gap - self.distances[task, layer]) / self.counts[task, layer]
         return drawn
 
-    def penalty(self, model: Model, replaying: bool) -> "Tensor | None":
+    def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         if replaying or not (self.strength and self.signatures) or model.loss is None:
             return None
         layers = model.layers()
@@ -77,7 +70,7 @@ class TreeLora(Method):
         self.branches = branches([self.signatures[0], *changes])
 
 
-def scaled(r: "Tensor", cross_entropy: "Tensor", weight: float) -> "Tensor":
+def scaled(r: Tensor, cross_entropy: Tensor, weight: float) -> Tensor:
     return -weight * cross_entropy * r / (r.detach() + 1e-5)
 
 
@@ -101,9 +94,3 @@ def branches(changes: list[Signature]) -> list[tuple[list[int], float]]:
 
 def _odds(scores: np.ndarray) -> list[float]:
     return np.exp(scores - scores.max()).tolist()
-
-
-def _numbers(tensors: list["Tensor"]) -> np.ndarray:
-    import torch
-
-    return torch.stack(tensors).cpu().numpy()

@@ -88,8 +88,7 @@ def return_freed_memory() -> None:
 
 def reuse_freed_memory() -> None:
     """Makes glibc keep what is freed from now on. Otherwise each step on a CPU pays a page fault for every 4 kB."""
-    library = ctypes.CDLL(None)
-    if hasattr(library, "malloc_trim"):
-        library.malloc_trim(0)  # what loading the model left over
+    return_freed_memory()  # what loading the model left over
+    if hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         library.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts

@@ -4,7 +4,6 @@ import logging
 import multiprocessing
 import os
 import signal
-import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from cl_sweep.config.run import RunSettings
 from cl_sweep.console import log_to_console
 from cl_sweep.store.planned import PlannedRun
 from cl_sweep.train.execute import Outcome, execute, execute_first_task
-from cl_sweep.train.signals import StopRequest, stop_on_signals
+from cl_sweep.train.signals import StopRequest, signal_when_orphaned, stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -173,11 +172,6 @@ def _serve(place: Place, connection: Connection) -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(place.threads)
     log_to_console(prefix=f"[{place.name}] ")
     with stop_on_signals() as stop, suppress(EOFError, ConnectionError):
-        threading.Thread(target=_stop_with, args=[multiprocessing.parent_process()], daemon=True).start()
+        signal_when_orphaned(signal.SIGTERM)
         while not stop:
             connection.send(connection.recv().do(stop, live=False, in_job=place.in_job))
-
-
-def _stop_with(parent: multiprocessing.process.BaseProcess) -> None:
-    parent.join()
-    os.kill(os.getpid(), signal.SIGTERM)

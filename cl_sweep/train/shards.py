@@ -4,9 +4,9 @@ import logging
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -22,7 +22,7 @@ from cl_sweep.errors import UserError, explain
 from cl_sweep.model.device import choose_device
 from cl_sweep.store.folder import RunFolder
 from cl_sweep.store.planned import PlannedRun
-from cl_sweep.train.signals import stop_on_signals
+from cl_sweep.train.signals import signal_when_orphaned, stop_on_signals
 
 T = TypeVar("T")
 Follow = Callable[[PlannedRun], Any]
@@ -116,7 +116,7 @@ def _process_group(run: PlannedRun, rank: int, folder: Path) -> Iterator[None]:
 
 def _serve(follow: Follow, run: PlannedRun, rank: int, folder: Path, connection: Connection) -> None:
     logging.disable()
-    threading.Thread(target=_end_with, args=[multiprocessing.parent_process()], daemon=True).start()
+    signal_when_orphaned(signal.SIGKILL)
     with stop_on_signals():  # the first process says when to stop
         connection.send(None)
         with _process_group(run, rank, folder):
@@ -126,8 +126,3 @@ def _serve(follow: Follow, run: PlannedRun, rank: int, folder: Path, connection:
                 connection.send(explain(error))
                 print(f"Process {rank} failed: {explain(error)}", file=sys.stderr)  # NCCL takes minutes to notice
                 os._exit(1)  # at once, since the others may be waiting for this one
-
-
-def _end_with(parent: multiprocessing.process.BaseProcess) -> None:
-    parent.join()
-    os._exit(1)

@@ -1,10 +1,13 @@
 """Signals only set a flag; the run saves between two pieces of work."""
 
+import multiprocessing
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 
 class StopRequest:
@@ -37,3 +40,13 @@ def stop_on_signals() -> Iterator[StopRequest]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def signal_when_orphaned(number: int) -> None:
+    """For a child process, which would otherwise outlive a parent that is killed."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os.kill(os.getpid(), number)
+
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()

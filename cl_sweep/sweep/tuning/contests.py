@@ -141,7 +141,7 @@ def fill(slots: Sequence[Slot], download: bool) -> None:
 def _contest_of(point: Point, each: Sequence[str] = ()) -> Hashable:
     settings, chosen = point.settings, _spelling(it for it in point.choices if it.key in (*METHOD_KEYS, *each))
     # By what the settings come to, since a group's file may change them too.
-    apart = [settings.method.name, point.resolved.get("adapter"), settings.model, settings.eval, settings.data]
+    apart = [settings.method.name, settings.adapter, settings.model, settings.eval, settings.data]
     return chosen, repr([*apart, settings.study_dir])
 
 
@@ -153,8 +153,8 @@ def _names(groups: Sequence[Sequence[Point]]) -> list[str]:
         acting = [it for it in shared if it.value is not None or it.key not in METHOD_KEYS]
         acting = [it for it in acting if first.reference or not it.key.endswith(".match")]
         constant.append({"method": first.settings.method.name} | {it.key: as_typed(it.value) for it in acting})
-        if (adapter := first.resolved.get("adapter", "lora")) != "lora":  # a file may have set it
-            constant[-1]["adapter"] = adapter
+        if first.settings.adapter != "lora":  # a file may have set it
+            constant[-1]["adapter"] = first.settings.adapter
     names = []
     for own in constant:
         apart = differing_keys([other for other in constant if other["method"] == own["method"]], absent_is_null=True)
