@@ -1,5 +1,5 @@
 # @package _global_
-# For `tune`. Each method gets three learning rates on held-out rows, and more while its winner is at an edge.
+# For `tune`. Each method starts with two learning rates on held-out rows, and gets more until its winner lies inside.
 # T5-small is the largest model whose full fine-tuning two cores can repeat so often.
 defaults:
   - override /model: t5_small
@@ -18,6 +18,6 @@ eval:
 replay:
   epochs: 1
 sweep:
-  - order=all train.lr=1e-3,3e-3,1e-2 method=none,mix,olora,inflora,gainlora,treelora,sdlora,clora
-  - order=all train.lr=1e-3,3e-3,1e-2 method=sdft method.input_characters=100
-  - order=all train.lr=1e-4,3e-4,1e-3 method=none,gate,osft adapter=full
+  - order=all train.lr=1e-3,3e-3 method=none,mix,olora,inflora,gainlora,treelora,sdlora,clora
+  - order=all train.lr=1e-3,3e-3 method=sdft method.input_characters=100
+  - order=all train.lr=1e-4,3e-4 method=none,gate,osft adapter=full
