@@ -315,5 +315,5 @@ def test_help_validation_status_and_tables_import_no_torch(study):
         "exit 0",
         "exit 0",
     ]
-    assert any("baseline, derpp, end, even, ewc" in line for line in lines)
+    assert any("baseline, clora, derpp, end" in line for line in lines)
     assert lines[-1] == "False"

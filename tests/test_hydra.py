@@ -62,8 +62,8 @@ def test_a_users_own_group_sets_keys_or_is_referred_to(tmp_path, capsys):
 
 def test_glob_takes_a_groups_options(capsys):
     assert [run.label for run in plan("cue=glob(*)")] == ["KL λ=2", "Perf λ=2"]
-    names = [run.settings.method.name for run in plan("method=glob(*lora,exclude=moe*)")]
-    assert names == ["inclora", "nlora", "olora"]
+    names = [run.settings.method.name for run in plan("method=glob(in*lora,exclude=inf*)")]
+    assert names == ["inclora"]
     assert "matches no option" in refusal(capsys, ["-m", "method=glob(zz*)"])
 
 

@@ -191,7 +191,7 @@ def test_under_bf16_the_adapter_and_its_optimiser_stay_fp32(device):
     assert l2 == pytest.approx(
         1e-6 * len(learner.weights) ** 0.5, rel=0.02
     )  # Adam's first step moves each weight by lr
-    assert {learner.weights.dtype, optimizer.state[learner.weights]["exp_avg"].dtype} == {torch.float32}
+    assert {learner.weights.dtype, optimizer.state_dict()["state"][0]["exp_avg"].dtype} == {torch.float32}
     assert learner.engine.model.lm_head.weight.dtype == torch.bfloat16
     assert len(learner.probe(mixed_batch(2), generate=True).outputs) == 2
 

@@ -135,7 +135,7 @@ def test_cloras_directions_are_orthonormal_and_fit_each_width(k, columns):
 def test_osft_against_values_worked_on_paper():
     u, s, v = (it.requires_grad_() for it in (t([0], [1]), t(1), t([0], [1])))
     FactoredLayer("q", u, s, v, t(3, 0).diag()).W.backward(t([1, 2], [3, 4]))
-    method, gradient = Osft(), FactoredLayer("q", u.grad, s.grad, v.grad, None)
+    method, gradient = Osft(0.5), FactoredLayer("q", u.grad, s.grad, v.grad, None)
     method.tops = [(t([1], [0]), t([1], [0]))]
     method.edit_gradient(SimpleNamespace(factors=lambda _: [gradient]), None)
     assert_close((u.grad, s.grad, v.grad), (t([0], [4]), t(4), t([0], [4])))

@@ -312,7 +312,7 @@ def test_forever_starts_a_new_optimiser_and_schedule_after_each_pass(study, warm
     assert rates == pytest.approx(
         [0, 8, 0, 4, 8, 6, 4, 2] if warmup else [0, *(8 * left / 7 for left in range(7, 0, -1))]
     )
-    assert runner.optimizers["train"].state[runner.learner.weights]["step"] == (6 if warmup else 8)
+    assert runner.optimizers["train"].state_dict()["state"][0]["step"] == (6 if warmup else 8)
 
 
 def test_the_documented_plugins_run_and_reach_the_tables(study, tmp_path, capsys):

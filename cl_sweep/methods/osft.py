@@ -10,6 +10,7 @@ where the top share `frozen` of them stays as it is. U_l, Σ_l and V_l train, wi
 
 Departures: this is the authors' library, with one share for all layers, and Adam's step is not projected. The paper's
 share follows each layer's importance, and its projection keeps the cross terms. Nothing but the factors trains.
+Their share of 0.5 forgets all on the demo, and their guide has 0.75.
 """
 
 import math
@@ -20,7 +21,7 @@ from cl_sweep.methods import Method, Model, Share, Task, Tensor
 
 @dataclass
 class Osft(Method):
-    frozen: Share = 0.5
+    frozen: Share = 0.85
 
     restarts_adapter = True
 

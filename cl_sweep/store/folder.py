@@ -18,7 +18,7 @@ from cl_sweep.provenance import now
 from cl_sweep.store.identity import HASH_LENGTH
 from cl_sweep.store.locks import exclusive, is_held
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 RUN_NAME = re.compile(rf".+-[0-9a-f]{{{HASH_LENGTH}}}")
 NAME_BYTES = 200  # with the hash, within the 255 that file systems allow
 # Long enough to outlast a `status` that is peeking at the lock.

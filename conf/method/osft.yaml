@@ -2,4 +2,4 @@ name: osft
 label: OSFT
 _target_: cl_sweep.methods.osft.Osft
 adapter: full
-default_grid: method.frozen=0.25,0.5,0.75
+default_grid: method.frozen=0.75,0.85,0.95
