@@ -70,7 +70,7 @@ def test_a_folders_name_keeps_the_value_that_tells_it_apart():
         ("seed=range(100) lambda=range(1000)", "100,000 combinations"),
         ("seed=range(1000000000000)", "more than 10,000 values"),
         ("seed=range(100) lambda=range(40) order=all", "12,000 combinations"),
-        ("seed=range(100) experiment=baselines stream=long_seq,superni", "12,000 combinations"),
+        ("seed=range(100) experiment=baselines stream=long_seq,superni", "15,500 combinations"),
     ],
 )
 def test_a_grid_that_is_too_large_is_refused_before_it_is_composed(study, capsys, monkeypatch, grid, words):
