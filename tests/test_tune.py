@@ -6,6 +6,7 @@ import re
 
 import pytest
 from helpers import QUICK, options_in, plan, refusal, write, write_plugin
+from interruptions import stop_after
 
 from cl_sweep.cli import main
 from cl_sweep.compose.composer import Composer
@@ -344,3 +345,10 @@ def test_a_setting_that_fails_twice_alike_loses(study, scripted, capsys):
     arguments = ["tune", "--extend=0", *study.arguments("method=none", "train.lr=1e-3,2e-3")]
     assert [main(arguments), main(arguments)] == [1, 0]
     assert re.search(r"0.002 +failed twice\n", output := capsys.readouterr().out) and "Out of memory." in output
+
+
+def test_a_signal_during_the_last_trials_last_piece_of_work_stops_the_tuning(study, monkeypatch):
+    stop_after(monkeypatch, 2 * (1 + 1 + 1 + 1))  # each trial's start, its step, its end and its score
+    short = "stream.orders=[[mood]]", "train.limit=4", "train.epochs=1"
+    assert main(["tune", *study.arguments(*short, "method=none", "train.lr=1e-3,2e-3"), "--holdout=1"]) == 143
+    assert [run.path.parent.name for run in study.finished()] == ["tuned-holdout"] * 2

@@ -41,7 +41,7 @@ def combination(files: dict[str, File]) -> File:
         if not issubclass(_class_of(file), Method):
             way = f" Type schedule={name}." if file.get("_target_") else ""
             raise UserError(f"{name} cannot be combined with a plus, as it has no way of training of its own.{way}")
-    grids = [file.pop("default_grid", "").replace("method.", f"method.{name}.") for name, file in files.items()]
+    grids = [(it.pop("default_grid", "") or "").replace("method.", f"method.{name}.") for name, it in files.items()]
     more_time = sum((file.pop("relative_step_time", None) or 1) - 1 for file in files.values())
     return {
         "name": "+".join(files),

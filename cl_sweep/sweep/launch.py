@@ -62,7 +62,7 @@ def launch(sweep: Sweep, config_dirs: Sequence[Path]) -> int:
     return start(runs, sbatch) or conclude(runs, sbatch)
 
 
-def start(runs: Sequence[PlannedRun], sbatch: Sbatch | None) -> int:
+def start(runs: Sequence[PlannedRun], sbatch: Sbatch | None, more_follow: bool = False) -> int:
     """Submits those that need it, or does them here. Not 0 only if a signal left some undone."""
     if sbatch:
         with submitting(runs[0].settings):
@@ -72,7 +72,7 @@ def start(runs: Sequence[PlannedRun], sbatch: Sbatch | None) -> int:
             work.run.write_config()  # so that `status` knows of the runs that are still to come
         with stop_on_signals() as stop:
             run_here(works, stop)
-        if stop and not all(work.run.folder.is_finished for work in works):
+        if stop and (more_follow or not all(work.run.folder.is_finished for work in works)):
             return stop.exit_code
     return 0
 

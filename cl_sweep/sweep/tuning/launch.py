@@ -46,7 +46,7 @@ def tune(contests: Sequence[Contest], on_slurm: bool, config_dirs: Sequence[Path
     chooser = RunFolder(runs[0].settings.study_dir / f"{CHOOSER_PREFIX}{command}")
     latest = trials
     while latest:
-        if exit_code := launch.start(latest, sbatch):
+        if exit_code := launch.start(latest, sbatch, more_follow=True):
             return exit_code
         if sbatch and Chooser(contests, latest, sbatch, chooser).replace():
             if not settings.launcher.wait:
