@@ -52,3 +52,12 @@ def test_lab_baselines_ran_each_methods_winner_of_the_tuning():
 
 def training_of(result):
     return json.dumps([result["identity"]["method"], result["identity"]["train"]["lr"]], sort_keys=True)
+
+
+def test_each_newer_method_ran_in_three_orders_at_a_winning_rate_inside_its_grid():
+    trials = [run.read_result() for run in find_stored(RESULTS / "newer_tuning")]
+    finals = [run.read_result() for run in find_stored(RESULTS / "newer_methods")]
+    assert len({(result["label"], result["order"]) for result in finals}) == 12 * 3
+    for result in finals:
+        scores = {it["identity"]["train"]["lr"]: it["op"] for it in trials if it["label"] == result["label"]}
+        assert min(scores) < result["identity"]["train"]["lr"] == max(scores, key=scores.get) < max(scores)

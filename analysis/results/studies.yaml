@@ -34,3 +34,6 @@ clock_check:
   runs: [clock_check/standard_cl-*]
 clock_check_long:
   runs: [clock_check/long_seq-*, clock_check/superni-*]
+newer_methods:
+  baseline: No replay
+newer_tuning:

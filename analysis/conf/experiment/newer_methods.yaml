@@ -18,6 +18,7 @@ eval:
 replay:
   epochs: 1
 sweep:
-  - order=all train.lr=1e-3,3e-3 method=none,mix,olora,inflora,gainlora,treelora,sdlora,clora
+  - order=all train.lr=1e-3,3e-3 method=none,mix,olora,treelora,sdlora,clora
+  - order=all train.lr=1e-3,3e-3 method=inflora,gainlora method.samples=64
   - order=all train.lr=1e-3,3e-3 method=sdft method.input_characters=100
   - order=all train.lr=1e-4,3e-4 method=none,gate,osft adapter=full
