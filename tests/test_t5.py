@@ -24,6 +24,7 @@ from tokenizers.processors import TemplateProcessing
 import cl_sweep
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
+from cl_sweep.model.fast.kernels import dropped
 from cl_sweep.model.files import fetch_model
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.train.build import build_encoder
@@ -88,6 +89,26 @@ def test_the_backbones_dropout_is_seeded_acts_in_training_only_and_survives_chec
     assert_same(gradient(dropping, batch), gradient(recomputing, batch))
     assert len({gradient(dropping, batch, seed=seed)[0] for seed in (1, 1, 2)} | {gradient(without, batch)[0]}) == 3
     assert dropping.losses(batch).equal(without.losses(batch)) and torch.get_rng_state().equal(state)
+
+
+def test_a_cpus_own_dropout_drops_at_its_rate_keeps_the_mean_and_follows_torchs_seed():
+    x = torch.ones(999, 501, requires_grad=True)
+    torch.manual_seed(0)
+    first, second = dropped(x, 0.1), dropped(x, 0.1)
+    torch.manual_seed(0)
+    assert dropped(x, 0.1).equal(first) and not first.equal(second)
+    assert (first == 0).float().mean().item() == pytest.approx(0.1, abs=0.002)
+    assert first.mean().item() == pytest.approx(1, abs=0.003)
+    assert torch.autograd.grad(first.sum(), x)[0].equal(first)
+
+
+def test_training_with_dropout_attends_as_the_fused_kernel_does(t5, monkeypatch):
+    rates = []
+    monkeypatch.setattr("cl_sweep.model.fast.t5.dropped", lambda x, rate: rates.append((x.dim(), rate)) or x)
+    with_dropout = gradient(learner_for(t5, "lora.dropout=0", "train.backbone_dropout=true"), mixed_batch(3))
+    # In each of 2 blocks: 3 attentions for each example, 5 residual branches and 2 MLPs. Each stack has 2 more.
+    assert sorted(rates) == [(2, 0.1)] * (2 * 7 + 4) + [(4, 0.1)] * (2 * 3 * 3)
+    assert_same(with_dropout, gradient(learner_for(t5, "lora.dropout=0"), mixed_batch(3)))
 
 
 def test_a_sharded_loss_is_the_mean_of_the_devices_means_however_the_batch_is_split(t5):

@@ -394,6 +394,8 @@ class Learner:
 
     def _draw_masks(self, seed: int, batch: Batch, rows: range, layout: Layout) -> None:
         """Dropout is drawn for the whole batch as the fast path packs it, so no engine and no split changes it."""
+        if self.train.backbone_dropout:  # which depends on both, so each part is spared the others' draws
+            seed, batch, rows = derive_seed(seed, "part", rows.start), [batch[row] for row in rows], range(len(rows))
         whole = pack(teacher_forced(batch), [example.shared for example in batch]).padded(self.device)
         count = len(whole.tokens)
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,6 +26,7 @@ def has_onednn() -> bool:
     return is_x86 and torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, it) for it in OPERATIONS)
 
 
+@cache
 def multiplies_bf16() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -108,6 +110,15 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         return ctx.product.multiply(gradients[0], ctx.product.backwards), None
+
+
+def dropped(x: Tensor, rate: float) -> Tensor:
+    """Dropout for a CPU, where torch's own draws take half as long as T5's products. torch's generator seeds it."""
+    if not rate:
+        return x
+    draws = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1).view(np.uint16)
+    keep = (draws[: x.numel()] >= round(rate * 2**16)).view(np.uint8)
+    return x * torch.from_numpy(keep).view(x.shape).to(x.dtype).div_(1 - rate)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

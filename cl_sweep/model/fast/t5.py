@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from cl_sweep.config.run import ComputeSettings
 from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.engines import Seq2SeqEngine, recomputed
-from cl_sweep.model.fast.kernels import Kernels, rms_norm
+from cl_sweep.model.fast.kernels import Kernels, dropped, multiplies_bf16, rms_norm
 from cl_sweep.model.layout import Batch, Layout, pack, to_device
 
 # From queries, keys and values of the shape (tokens, heads, head size), and a rate of dropout.
@@ -32,6 +32,8 @@ class PackedT5Engine(Seq2SeqEngine):
         Kernels(self.model).install(self.model)
         for norm in (layer for name, layer in self.model.named_modules() if name.endswith("layer_norm")):
             norm.forward = partial(rms_norm, weight=norm.weight, epsilon=norm.variance_epsilon)
+        for dropout in (it for it in self.model.modules() if type(it) is nn.Dropout and self.device.type == "cpu"):
+            dropout.forward = lambda input, own=dropout: dropped(input, own.p * own.training)  # type: ignore[method-assign]
 
     def layout(self, batch: Batch) -> Layout:
         if self.adapter.router.by_example:  # whose gates need a row for each example, in the encoder and the decoder
@@ -82,7 +84,13 @@ def _add_attention(layer: Any, attention: Any, hidden: Tensor, source: Tensor | 
 def _attended(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, rate: float) -> Tensor:
     """For tensors of the shape (sequences, tokens, heads, head size). T5 does not scale its scores."""
     query, key, value = (it.transpose(1, 2) for it in (query, key, value))
-    return scaled_dot_product_attention(query, key, value, bias, rate, scale=1.0).transpose(1, 2).flatten(2)
+    if not (rate and query.is_cpu):
+        return scaled_dot_product_attention(query, key, value, bias, rate, scale=1.0).transpose(1, 2).flatten(2)
+    # A CPU has no fused kernel with dropout.
+    dtype = query.dtype if multiplies_bf16() else torch.float32
+    scores = query.to(dtype) @ key.to(dtype).mT
+    weights = dropped((scores if bias is None else scores.add_(bias)).softmax(-1), rate)
+    return (weights @ value.to(dtype)).to(value.dtype).transpose(1, 2).flatten(2)
 
 
 def _each_alone(queries: Layout, keys: Layout, bias: Tensor | None) -> Attend:
