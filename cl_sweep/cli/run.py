@@ -10,7 +10,7 @@ from cl_sweep.sweep.launch import launch, prepare
 from cl_sweep.version import __version__
 
 DESCRIPTION = """\
-Takes a LoRA adapter through a stream of tasks with a continual-learning method.
+Takes a language model through a stream of tasks with a continual-learning method.
 
   python -m cl_sweep experiment=demo                      learn, forget and replay, in minutes on a CPU
   python -m cl_sweep stream=long_seq method=olora         one run

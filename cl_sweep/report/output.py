@@ -11,6 +11,7 @@ from cl_sweep.files import write_atomically
 from cl_sweep.report import measures, tables
 from cl_sweep.report.comparisons import Question, baseline_pairs, compare, control_pairs, variances
 from cl_sweep.report.grouping import Group
+from cl_sweep.report.logged_runs import beside_logged_runs
 from cl_sweep.report.render import Table, as_csv, as_latex, as_markdown, latex_document
 from cl_sweep.report.runs import in_blocks, records
 from cl_sweep.report.scores_csv import scores_frame
@@ -37,6 +38,7 @@ def make_sections(groups: Sequence[Group], question: Question, published: bool) 
         compared = with_baseline + with_reference
         blocks = in_blocks(group.runs, compared)
         found = [tables.table1(group, blocks, published), *measures.perplexity(blocks)]
+        found += beside_logged_runs(group) if published else ()
         found += tables.paper_tables(group, blocks, question, records(controls) + records(tests))
         found += lambda_grid(group, compared, published)
         if with_baseline:

@@ -48,8 +48,8 @@ def table1(group: Group, blocks: pd.DataFrame, published: bool) -> Table:
     blocks = blocks.assign(tasks_never_learned=blocks["never_learned"].map(len), source="measured").join(tuned)
     rows = means(blocks, ["op", "bwt", "learned", "passes", "tasks_never_learned"], by=["source", *group.tuned_keys])
     notes = [SPREAD_NOTE, "Learned is the mean score of a task just after training on it. Passes are for one run."]
-    if published:
-        streams = pd.concat([rows, published_rows(rows["stream"])]).groupby("stream", sort=False)
+    if published and not (theirs := published_rows(rows["stream"])).empty:
+        streams = pd.concat([rows, theirs]).groupby("stream", sort=False)
         rows = pd.concat([of_stream for _, of_stream in streams], ignore_index=True)
         notes.append(PUBLISHED_NOTE)
     if (is_told := rows["advantage"] == TOLD_THE_TASK).any():

@@ -45,8 +45,8 @@ def lambda_grid(group: Group, compared: Sequence[Pair], published: bool) -> Iter
     blocks = in_blocks(runs.assign(**summaries), compared)
     rows = means(blocks, ["op", "bwt", "passes", "alpha", *moved], by=["cue", "lambda"])
     notes = [SPREAD_NOTE, "A cue's column is the share of probe steps at which it moved the clock."]
-    if published:
-        theirs = published_rows(rows["stream"]).query("source.str.contains('drift-clock')")
+    if published and not (theirs := published_rows(rows["stream"])).empty:
+        theirs = theirs.query("source.str.contains('drift-clock')")
         rows = pd.concat([rows, theirs.assign(method=theirs["method"] + " (published)")], ignore_index=True)
         notes.append(PUBLISHED_NOTE)
     cells = {"OP": with_spread(rows, "op"), "BWT": with_spread(rows, "bwt"), "Passes": rows["passes"].map(count)}
