@@ -57,7 +57,7 @@ def as_released(arguments):
         kept += [f"method.{key}" for key in keys if f"method={method}" in words]
     if "recipe=olora" in words:
         kept += ["data.cut=right", "data.max_input_tokens=448", "train.backbone_dropout=false"]
-        kept += ["train.loss_shards=1", "train.shuffle=own"]
+        kept += ["train.loss_shards=1", "train.shuffle=own", "train.lr_schedule=constant"]
     if "recipe=demo" in words:
         kept += ["lora.layers=null", "train.limit=320", "train.epochs=1", "eval.limit=100"]
         kept += ["memory.fraction=0.05", "replay.closing=false"]

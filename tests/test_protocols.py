@@ -3,7 +3,9 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 from helpers import hash_of, plan, runner_for, settings_of, stage, train_settings, write
 from torch.utils.data import DistributedSampler
 
@@ -11,6 +13,7 @@ from cl_sweep.data.encoding import Encoder
 from cl_sweep.data.streams import Sources
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.tiny import tiny_folder
+from cl_sweep.report.logged_runs import LOGGED
 
 SEVEN = ("stream=trace", "stream.held_out=[MeetingBank]")
 
@@ -86,6 +89,32 @@ def test_epochs_by_task_set_the_steps_also_in_joint_training(study):
 def test_a_constant_learning_rate_keeps_its_warm_up():
     train = train_settings(lr=1.0, warmup_steps=2, lr_schedule="constant")
     assert [train.lr_at(step, 5) for step in range(1, 6)] == [0, 0.5, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("warmup", "rates"), [(0, [1, 0, 1, 1, 1, 1]), (4, [1, 0, 0.5, 0.79248, 1, 1])])
+def test_deepspeeds_learning_rates(warmup, rates):
+    train = train_settings(lr=1.0, warmup_steps=warmup, lr_schedule="deepspeed")
+    assert [train.lr_at(step, 6) for step in range(1, 7)] == pytest.approx(rates, abs=1e-5)
+
+
+def test_o_loras_penalty_falls_as_in_its_authors_log_only_at_their_learning_rates():
+    """It needs no data. Its scale depends on how far the first task moved A, so only its course is compared."""
+    with_penalty, without = (np.array(LOGGED["methods"][name]["losses"][1]) for name in ("olora", "inclora"))
+    theirs, misses = with_penalty - without, {}
+    for schedule in ("deepspeed", "constant"):
+        train, penalties = replace(settings_of("recipe=olora").train, lr_schedule=schedule), []
+        old, new = torch.empty(2, 8, 8, 1024).uniform_(-1 / 32, 1 / 32, generator=torch.Generator().manual_seed(0))
+        optimizer = torch.optim.AdamW([new := new.clone().requires_grad_()], weight_decay=0)
+        for step in range(1, 71):
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] = train.lr_at(step, 79)
+            (penalty := (old @ new.mT).abs().sum()).backward()
+            optimizer.step()
+            penalties.append(penalty.item())
+        ours = np.reshape(penalties, (7, 10)).mean(1)
+        misses[schedule] = np.abs(ours / ours[0] / (theirs / theirs[0]) - 1).max()
+    assert misses["deepspeed"] < 0.08 < 0.15 < misses["constant"], misses
+    assert settings_of("recipe=olora").train.lr_schedule == "deepspeed"
 
 
 def test_o_loras_prompts(real_data, tokenizer):

@@ -1,5 +1,6 @@
 """The settings of a run, as validated and frozen dataclasses. A value without a default comes from a group in conf/."""
 
+import math
 import os
 import re
 from dataclasses import replace
@@ -87,7 +88,7 @@ class TrainSettings:
     warmup_steps: Whole
     weight_decay: NonNegative
     clip: Positive
-    lr_schedule: Literal["linear", "constant"] = "linear"
+    lr_schedule: Literal["linear", "constant", "deepspeed"] = "linear"
     beta2: Annotated[NonNegative, Field(lt=1)] = 0.999
     # These three follow a protocol that was run with transformers' Trainer on several GPUs.
     backbone_dropout: bool = False
@@ -97,6 +98,8 @@ class TrainSettings:
     def lr_at(self, step: int, steps: int) -> float:
         """Linear warm-up and decay as transformers counts them: step 1 of a warm-up has a learning rate of 0."""
         done = step - 1
+        if self.lr_schedule == "deepspeed":  # its WarmupLR in 2023: logarithmic, never below 2 steps, and set one late
+            return self.lr * min(1, math.log(done, max(2, self.warmup_steps))) if done else self.lr
         if done < self.warmup_steps:
             return self.lr * done / self.warmup_steps
         if self.lr_schedule == "constant":

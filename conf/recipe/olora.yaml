@@ -16,7 +16,7 @@ train:
   epochs: 1
   batch_size: 64
   lr: 1.0e-3
-  lr_schedule: constant
+  lr_schedule: deepspeed
   warmup_steps: 0
   backbone_dropout: true
   loss_shards: 8
