@@ -52,6 +52,14 @@ def compose_the_same_files_once():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def wait_for_no_disk():
+    """No test cuts the power."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def collect_only_new_garbage():
     """Or the collection after each run would walk through all of transformers, and every config composed so far."""

@@ -31,22 +31,21 @@ def test_a_sweep_from_another_thread_gives_the_rows_that_are_loaded_later(study,
     pd.testing.assert_frame_equal(*(frame.sort_values("folder", ignore_index=True) for frame in (runs, loaded)))
 
 
-def test_an_edited_plugin_runs_as_edited_in_the_same_process(study, tmp_path):
+def test_an_edited_plugin_runs_as_edited_and_a_failed_run_raises_and_loses_no_other(study, tmp_path):
     code = "class Mine(Method):\n    def penalty(self, model, replaying): return {} * model.weights.abs().sum()"
     _, folder, method = write_plugin(tmp_path, code.format(0))
-    study.run("-cd", folder, method)  # leaves the first version among this process's modules
+    study.run("-cd", folder, method, "train.lr=1e-3")  # leaves the first version among this process's modules
     write_plugin(tmp_path, code.format(0.5))
-    assert len(cl_sweep.run(*study.arguments(method), config_dir=folder)) == 1
+    with pytest.raises(cl_sweep.UserError, match=r"failed .* not finite in step"):
+        cl_sweep.run(*study.arguments(method, "train.lr=1e37,1e-3"), config_dir=folder)
+    with pytest.warns(UserWarning, match="Left out, failed"):
+        assert len(cl_sweep.load_results(study.output_dir)) == 2
     assert len({run.adapter for run in study.finished()}) == 2
 
 
-def test_bad_input_and_failed_runs_raise_and_finished_runs_are_kept(study):
+def test_bad_input_raises(study):
     with pytest.raises(cl_sweep.UserError, match="Did you mean 'gate'"):
         cl_sweep.run(*study.arguments("method=gaet"))
-    with pytest.raises(cl_sweep.UserError, match=r"failed .* not finite in step"):
-        cl_sweep.run(*study.arguments("method=none", "train.lr=1e37,1e-3"))
-    with pytest.warns(UserWarning, match="Left out, failed"):
-        assert len(cl_sweep.load_results(study.output_dir)) == 1
 
 
 def test_an_interrupt_saves_the_run_and_reaches_the_caller(study, monkeypatch, capsys):

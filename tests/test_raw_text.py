@@ -7,7 +7,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
-from helpers import Study, advance_to, runner_for, settings_of, write
+from helpers import Study, advance_to, plan, refusal, runner_for, settings_of, write
 from interruptions import run_in_pieces
 from own_tasks import as_lines, described, fault, read, reading, stream
 from peft import PeftModel
@@ -200,3 +200,10 @@ def test_the_perf_cue_reads_100_over_perplexity(mixed, study):
     assert runner.prober.measure().score == pytest.approx(math.exp(-loss), rel=1e-4)
     with pytest.raises(UserError, match="a is raw text"):
         runner.model.generate(probes)
+
+
+@pytest.mark.parametrize("method", ["ssr", "sapt", "ewc+sdft"])
+def test_a_method_that_writes_answers_is_refused_before_it_trains(mixed, study, capsys, method):
+    assert "a is raw text" in refusal(capsys, study.arguments(*mixed, f"method={method}"))
+    assert not study.output_dir.exists()
+    assert plan(*mixed, f"method={method}", "stream.held_out=[a,c]")

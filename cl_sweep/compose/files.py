@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize
+from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
@@ -104,10 +104,11 @@ class ConfigFiles:
         # Hydra would put the primary config's folder before them, so that config is handed over without its folder.
         OmegaConf.update(main, "hydra.searchpath", [f"file://{folder}" for folder in (*self.folders, CONF)])
         GlobalHydra.instance().clear()
-        with initialize(config_path=None, job_name="cl_sweep", version_base="1.3"):
+        # This module holds no config. `initialize` would look through all modules for its caller, which is slow.
+        with initialize_config_module("cl_sweep.compose", job_name="cl_sweep", version_base="1.3"):
             store = ConfigStore.instance()
             store.store(PRIMARY, main)
-            store.store("cl_sweep", OmegaConf.load(CONF / "config.yaml"))
+            store.store("cl_sweep", _our_config())
             for name, node in hydra_keys.stock_launchers().items():
                 store.store(name, node, group="hydra/launcher", provider="cl_sweep")
             yield GlobalHydra.instance().hydra
@@ -125,13 +126,19 @@ class ConfigFiles:
         )
 
 
-def _our_defaults() -> dict[str, Any]:
+@cache
+def _our_config() -> Any:
+    return OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))
+
+
+@cache
+def _our_defaults() -> Any:
     """Beneath every config, so that a user's copy of ours, or a run's, goes on working when a release adds a key."""
     sections = {field.name: default_values(field.type) for field in fields(RunSettings)}  # type: ignore[arg-type]
     values = {name: keys for name, keys in sections.items() if keys and name not in ("stream", "method", "schedule")}
-    ours: Any = OmegaConf.merge(default_values(RunSettings), values, OmegaConf.load(CONF / "config.yaml"))
+    ours: Any = OmegaConf.merge(default_values(RunSettings), values, _our_config())
     del ours["defaults"]
-    return ours
+    return OmegaConf.to_container(ours)
 
 
 @cache

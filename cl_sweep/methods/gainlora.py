@@ -61,7 +61,8 @@ class GainLora(InfLora):
 
     def end_task(self, model: Model, task: Task) -> None:
         super().end_task(model, task)
-        self.gate_bases = self.grown(self.gate_bases, self.gate_moments(model))
+        if task.index + 1 < task.stream_length:
+            self.gate_bases = self.grown(self.gate_bases, self.gate_moments(model))
 
     def gate_moments(self, model: Model) -> list[Tensor]:
         return [(x.T @ x).detach() for x in gate_inputs(model, pooled(model, self.measured()), self.task.index)]

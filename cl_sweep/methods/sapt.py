@@ -31,6 +31,7 @@ class Sapt(Method):
     input_characters: Count = 600  # of each input that the generator learns
 
     needs_memory = True
+    needs_answers = True
     restarts_adapter = True
 
     def __post_init__(self) -> None:

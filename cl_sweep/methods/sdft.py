@@ -29,6 +29,8 @@ class Sdft(Method):
     prompt: str | None = None  # the teacher's, with {answer} and any of {instruction} and {input}
     input_characters: Count = 2000  # of {input}
 
+    needs_answers = True
+
     def __post_init__(self) -> None:
         if self.prompt is not None and "{answer}" not in self.prompt:
             raise ValueError("its prompt needs {answer}, or the teacher would know no more than the student")

@@ -29,6 +29,7 @@ class Ssr(Method):
     keep_unfinished: bool = False  # texts that never reach "Output:", for a backbone too weak to follow the pattern
 
     needs_memory = True
+    needs_answers = True
 
     def begin_task(self, model: Model, task: Task) -> None:
         if (self.budget or 0) > self.memory.share(task):

@@ -9,10 +9,12 @@ from typing import Any, get_type_hints
 from cl_sweep.config.fields import validated
 from cl_sweep.config.method import MethodSettings, ScheduleSettings
 from cl_sweep.config.run import RunSettings
+from cl_sweep.data.encoding import NO_ANSWERS
 from cl_sweep.errors import UserError, first_line
 from cl_sweep.methods import Method
 from cl_sweep.methods.combined import Combined, is_routed, overrides
 from cl_sweep.methods.interface.memory import ADD_A_MEMORY
+from cl_sweep.metrics.registry import PERPLEXITY
 from cl_sweep.model.layer import NEEDS_PAIRS
 from cl_sweep.plugins.hooks import unknown_hooks
 from cl_sweep.plugins.sources import locate, own_files
@@ -24,7 +26,11 @@ ADAPTER_LABELS = {"dora": "DoRA", "rslora": "rsLoRA", "full": "all weights"}
 class Strategy:
     @staticmethod
     def of(run: RunSettings) -> "Strategy":
-        return Strategy(run.method, run.schedule, run.adapter, run.shards)
+        strategy, own = Strategy(run.method, run.schedule, run.adapter, run.shards), run.stream.tasks
+        raw_texts = [task for task in run.tasks if task in own and own[task].metric == PERPLEXITY]
+        if raw_texts and any(method.needs_answers for method in strategy.methods):
+            raise UserError(NO_ANSWERS.format(raw_texts[0]))
+        return strategy
 
     def __init__(
         self, method: MethodSettings, schedule: ScheduleSettings, adapter: str = "lora", shards: int = 1

@@ -62,10 +62,8 @@ def swept_values(folders: Sequence[RunFolder], planned: Sequence[PlannedRun] = (
     known = {run.folder: run.resolved for run in planned}
     alike: dict[tuple[Any, ...], dict[RunFolder, Settings]] = defaultdict(dict)
     for folder in folders:
-        config = known.get(folder) or folder.read_config()
-        names = [
-            flatten(config).get(key) for key in ("recipe", "model.path", "method.name", "schedule.name", "stream.name")
-        ]
+        config = flatten(known.get(folder) or folder.read_config())
+        names = [config.get(key) for key in ("recipe", "model.path", "method.name", "schedule.name", "stream.name")]
         alike[folder.path.parent, *names[:2]][folder] = typed_settings(config, COMMON_SECTIONS)
         alike[folder.path.parent, *names][folder] = typed_settings(config, (*METHODS_SECTIONS, "stream"))
     shown: dict[RunFolder, list[str]] = {folder: [] for folder in folders}

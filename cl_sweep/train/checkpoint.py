@@ -139,6 +139,6 @@ def restore(runner: Runner, state: State) -> None:
             runner.enter(stream["stage"])
 
 
-def _stateful_parts(runner: Runner) -> State:
+def _stateful_parts(runner: Runner) -> dict[str, Any]:
     parts = {"schedule": runner.schedule, "prober": runner.prober, "average": runner.average, **runner.optimizers}
     return {name: part for name, part in parts.items() if part is not None}

@@ -21,6 +21,7 @@ class Method:
     version: ClassVar[int] = 1  # raised when a fix changes this method's results
     # By these, a run that cannot work is refused before it starts.
     needs_memory: ClassVar[bool] = False
+    needs_answers: ClassVar[bool] = False  # which raw text does not have
     needs_pairs: ClassVar[bool] = False  # A and B, which adapter=full does not have
     needs_layers: ClassVar[bool] = False  # whole matrices, which a sharded run does not have
     restarts_adapter: ClassVar[bool] = False  # by `grow`, `reset` or `set_factors`

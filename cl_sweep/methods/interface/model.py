@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast
 
 from cl_sweep.data.batches import scoring_batches
-from cl_sweep.data.encoding import Encoder, Example
+from cl_sweep.data.encoding import NO_ANSWERS, Encoder, Example
 from cl_sweep.errors import Diverged, UserError
 from cl_sweep.methods.interface.hook_call import HookCall, UpdateHooks
 from cl_sweep.methods.interface.task import Step
@@ -305,7 +305,7 @@ class Model:
         if isinstance(prompt, str):
             return self._encoder.encode_prompt(prompt, max_new_tokens or self._encoder.max_new_tokens)
         if prompt.is_raw_text:
-            raise UserError(f"The method generates answers, but {prompt.task} is raw text. Use another one.")
+            raise UserError(NO_ANSWERS.format(prompt.task))
         return replace(prompt, max_new_tokens=max_new_tokens or prompt.max_new_tokens)
 
     def _counted(self, compute: Callable[[Sequence[Example]], T], examples: Sequence[Example]) -> T:
