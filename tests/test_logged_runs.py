@@ -35,10 +35,14 @@ def test_each_score_and_each_whole_ten_steps_meet_their_published_figure(tables)
     ]
     assert "60.00 60.57 -0.57 2" in shown and "5.50 4.23 +30% 2" in shown
     assert "has no whole trace" in shown and "Qwen3" not in shown
-    assert "logged runs" not in tables.of_runs()
 
 
 @pytest.mark.parametrize("other", [{"model": "t5-small"}, {"recipe": "paper"}, {"tasks": ["amazon", "yelp"]}])
 def test_a_run_of_another_protocol_is_not_compared(tables, other):
     tables.runs.add("olora", 50, **THEIRS | other)
-    assert "logged runs" not in tables.of_runs("--published")
+    assert "logged runs" not in tables.of_runs()
+
+
+def test_the_first_task_alone_is_compared(tables):
+    tables.runs.add("inclora", [[60]], **THEIRS | {"tasks": ["yelp"]})
+    assert "inclora score on yelp after yelp 60.00 60.57 -0.57 1" in tables.of_runs()

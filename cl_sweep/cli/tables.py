@@ -56,7 +56,7 @@ def _parse(arguments: list[str], defaults: dict[str, object]) -> argparse.Namesp
     add("--out", type=user_path, metavar="DIR", help="default: `tables` in or beside the first input")
     add("--report", action="store_true", help="also draw the figures and write report.html")
     add("--brief", action="store_true", help="print Table 1 only; the files have all tables")
-    add("--published", action="store_true", help="show published figures beside yours, labelled as such")
+    add("--published", action="store_true", help="show published figures in Table 1 and the λ grid, labelled as such")
     add("--baseline", metavar="METHOD", help="the name or label to compare with (default: baseline)")
     add("--measure", choices=["op", "bwt", "fwt"], default="op", help="what is compared (default: op)")
     add("--margin", type=float, default=1.0, metavar="POINTS", help="of the equivalence test (default: 1)")

@@ -37,8 +37,7 @@ def make_sections(groups: Sequence[Group], question: Question, published: bool) 
         tests, controls = compare(group.runs, with_baseline, question), compare(group.runs, with_reference, question)
         compared = with_baseline + with_reference
         blocks = in_blocks(group.runs, compared)
-        found = [tables.table1(group, blocks, published), *measures.perplexity(blocks)]
-        found += beside_logged_runs(group) if published else ()
+        found = [tables.table1(group, blocks, published), *measures.perplexity(blocks), *beside_logged_runs(group)]
         found += tables.paper_tables(group, blocks, question, records(controls) + records(tests))
         found += lambda_grid(group, compared, published)
         if with_baseline:
