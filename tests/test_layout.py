@@ -58,7 +58,8 @@ def test_there_is_no_import_cycle_and_imports_point_down():
 def test_the_loop_and_the_general_tables_name_no_method():
     names = options_in("method") - {"end", "steps", "none", "random"}
     files = [PACKAGE / "train" / f"{name}.py" for name in ("loop", "progress", "result", "attempt", "checkpoint")]
-    files += [path for path in (PACKAGE / "report").rglob("*.py") if not {"clock_study.py", "timing"} & {*path.parts}]
+    know_methods = {"clock_study.py", "logged_runs.py", "timing"}
+    files += [path for path in (PACKAGE / "report").rglob("*.py") if not know_methods & {*path.parts}]
     for path in files:
         texts = [node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)]
         assert not names & set(texts), path

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import Literal
 
 from cl_sweep.errors import Diverged, UserError, explain, is_out_of_memory
@@ -48,6 +50,7 @@ def execute_first_task(run: PlannedRun, stop: StopRequest, live: bool = True) ->
     """For all the runs that begin as `run` does."""
     try:
         _check_unchanged(run)
+        _import_torch()
         from cl_sweep.train.attempt import train_first_task
 
         return Outcome("finished" if train_first_task(run, stop, live) else "interrupted")
@@ -64,7 +67,8 @@ def _attempt(run: PlannedRun, stop: StopRequest, live: bool) -> Outcome:
         run.folder.write_state("running", "loading")
         _check_unchanged(run)
         code_version()  # read now, before a checkout can change under a long run
-        from cl_sweep.train.attempt import Attempt, follow  # the first import of torch
+        _import_torch()
+        from cl_sweep.train.attempt import Attempt, follow
         from cl_sweep.train.shards import other_processes
 
         with other_processes(run, follow):
@@ -82,6 +86,17 @@ def _attempt(run: PlannedRun, stop: StopRequest, live: bool) -> Outcome:
         expected = isinstance(error, UserError | OSError) or is_out_of_memory(error)
         log.error("%s", cause if expected else f"{cause}\nThe traceback is in {run.folder.log_path}")
         return Outcome("failed", cause)
+
+
+@cache
+def _import_torch() -> None:
+    """Out of the collector's sight, which would search these libraries for seconds: now, after each run and at exit."""
+    gc.disable()
+    try:
+        import_module("cl_sweep.train.attempt")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _check_unchanged(run: PlannedRun) -> None:
