@@ -21,8 +21,8 @@ def beside_logged_runs(group: Group) -> Iterator[Table]:
     if not cells:
         return
     each = pd.DataFrame(cells, columns=["method", "measure", "published", "ours"])
-    rows = each.groupby(["method", "measure", "published"], sort=False)["ours"].agg(ours="mean", runs="size")
-    rows = rows.reset_index()
+    alike = each.groupby(["method", "measure", "published"], sort=False, as_index=False)
+    rows = alike.agg(ours=("ours", "mean"), runs=("ours", "size"))
     points = (rows["ours"] - rows["published"]).apply(number, sign="+")
     shares = (rows["ours"] / rows["published"] - 1).map("{:+z.0%}".format)
     shown = {

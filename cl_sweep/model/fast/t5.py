@@ -33,7 +33,7 @@ class PackedT5Engine(Seq2SeqEngine):
         for norm in (layer for name, layer in self.model.named_modules() if name.endswith("layer_norm")):
             norm.forward = partial(rms_norm, weight=norm.weight, epsilon=norm.variance_epsilon)
         for dropout in (it for it in self.model.modules() if type(it) is nn.Dropout and self.device.type == "cpu"):
-            dropout.forward = lambda input, own=dropout: dropped(input, own.p * own.training)  # type: ignore[method-assign]
+            dropout.forward = partial(_dropout, dropout)  # type: ignore[method-assign]
 
     def layout(self, batch: Batch) -> Layout:
         if self.adapter.router.by_example:  # whose gates need a row for each example, in the encoder and the decoder
@@ -69,6 +69,10 @@ class PackedT5Engine(Seq2SeqEngine):
                 recomputed(run, block, hidden, has_dropout=block.training) if self.recomputes else run(block, hidden)
             )
         return stack.dropout(stack.final_layer_norm(hidden))
+
+
+def _dropout(layer: nn.Dropout, x: Tensor) -> Tensor:
+    return dropped(x, layer.p * layer.training)
 
 
 def _add_attention(layer: Any, attention: Any, hidden: Tensor, source: Tensor | None, attend: Attend) -> Tensor:
