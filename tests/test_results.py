@@ -61,3 +61,10 @@ def test_each_newer_method_ran_in_three_orders_at_a_winning_rate_inside_its_grid
     for result in finals:
         scores = {it["identity"]["train"]["lr"]: it["op"] for it in trials if it["label"] == result["label"]}
         assert min(scores) < result["identity"]["train"]["lr"] == max(scores, key=scores.get) < max(scores)
+
+
+def test_the_repeat_of_o_loras_first_task_has_its_authors_losses(tmp_path):
+    assert main(["tables", str(RESULTS / "reproduce_olora"), "--out", str(tmp_path)]) == 0
+    score, *losses = pd.read_csv(tmp_path / "logged_runs.csv").itertuples()
+    assert (score.ours, score.published, len(losses)) == (58, 60.57, 7)
+    assert all(row.ours == pytest.approx(row.published, rel=0.15) for row in losses)

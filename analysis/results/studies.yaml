@@ -1,6 +1,7 @@
 # The sets of tables behind docs/results.md.
 table1:
   published: true
+reproduce_olora:
 lab_holdout:
   runs: [lab_holdout/*-seed7-*]
   baseline: uniform
