@@ -1,4 +1,4 @@
-"""The only methods that the tables know by name: the drift-clock study's, and the reference of forward transfer."""
+"""The methods that the general tables know by name: the drift-clock study's, and the reference of forward transfer."""
 
 import re
 from typing import Any
