@@ -173,3 +173,11 @@ def test_an_export_can_be_named_by_its_file(private, tmp_path):
     export(private / "default", tmp_path / "first")
     export(tmp_path / "first" / "results.jsonl", tmp_path / "second")
     assert files(tmp_path / "second") == files(tmp_path / "first")
+
+
+def test_a_run_that_has_gained_a_warning_is_exported_again(tmp_path):
+    run = MadeUp(tmp_path / "runs").add("baseline", 50)
+    for warnings in ([], ["A file is not read."]):
+        run.add_warnings(warnings)
+        assert main(["export", str(tmp_path / "runs"), str(tmp_path / "public")]) == 0
+    assert "A file is not read." in (tmp_path / "public" / "results.jsonl").read_text()

@@ -213,3 +213,55 @@ def test_with_no_runs_yet_the_stored_studies_are_pointed_to(tmp_path, monkeypatc
     if has_outputs:
         (tmp_path / "outputs").mkdir()
     assert "analysis/results" in refusal(capsys, ["tables"])
+
+
+def test_a_trial_on_a_few_tasks_does_not_take_the_streams_name(runs):
+    runs.add("baseline", 90, tasks="ab")
+    runs.add_seeds("baseline", [60, 61])
+    assert rows_of(runs.groups()[0]) == [("s", "baseline", 2), ("s (version 2)", "baseline", 1)]
+
+
+def test_joint_training_in_a_scores_file_may_list_its_tasks_in_any_sequence(tables):
+    joint = "s,joint,1,1,all,b,80\ns,joint,1,1,all,a,40\n"
+    assert "Kept apart" not in tables.csv(HEADER + joint + two_tasks("ours"))
+    cells = tables.frame("by_task-s").query("method == 'joint'")
+    assert dict(zip(cells["column"], cells["mean"], strict=True)) == {"a": 40, "b": 80, "OP": 60}
+
+
+def test_a_shorter_stream_of_another_model_is_no_run_that_stopped_early(tables):
+    short, long = "s,ours,1,1,a,a,90,big\n", two_tasks("ours").replace("\n", ",small\n")
+    assert "Left out" not in tables.csv(HEADER.replace("\n", ",model\n") + short + long)
+
+
+def test_only_the_metric_of_a_trained_task_keeps_runs_apart(runs):
+    def add(method, task, code):
+        data = {name: {"metric": "my.f" if name == task else "rouge_l", "labels": []} for name in "abcg"}
+        runs.add(method, 50, settings={"metrics": {"my.f": code}}, data=data, held_out_scores={"g": [5, 4, 3, 2]})
+
+    runs.add("baseline", 50)
+    add("one", "g", "1")
+    add("other", "g", "2")
+    add("apart", "a", "1")
+    apart, together = sorted(runs.groups(), key=lambda group: len(group.runs))
+    assert list(apart.runs["label"]) == ["apart"] and together.runs["held_out_checksums"].nunique() == 3
+
+
+def test_every_table_of_means_sets_methods_side_by_side_on_the_runs_that_they_share(tables):
+    for method, order, op in (("baseline", 1, 80), ("baseline", 2, 20), ("ours", 1, 70)):
+        cost = {kind: {"tokens": op, "seconds": 1} for kind in ("train", "replay", "probe")}
+        resources = {"examples_kept": op, "trainable_weights": 1}
+        tables.runs.add(method, op, order=order, cost=cost, resources=resources)
+    tables.of_runs()
+    for name, column, expected in (
+        ("learning", "forgetting", [10, 20]),
+        ("costs", "train_tokens", [80, 70]),
+        ("resources", "examples_kept", [80, 70]),
+    ):
+        assert list(tables.frame(name).query("runs == 1")[column]) == expected
+
+
+def test_a_held_out_perplexity_is_shown_whichever_copy_of_a_run_has_it(tables):
+    tables.runs.add("baseline", 50, zero_shot=[5, 5, 5], settings={"eval.matrix": "all"})
+    tables.runs.add("baseline", 50, held_out_scores={"g": [5, 4, 4, 2.5]}, perplexity={"g": [20, 25, 25, 40]})
+    tables.of_runs()
+    assert tables.rows("perplexity", "perplexity on g") == [[40]]

@@ -96,3 +96,18 @@ def test_long_names_and_legends_are_not_clipped(runs):
         image = imread(io.BytesIO(html._saved(drawn(runs)["cost"].figure)["png"]))
     assert all((edge == 1).all() for edge in (image[:4], image[-4:], image[:, :4], image[:, -4:]))
     assert image.shape[0] > 540 + 4 * 3 * 15  # the panel, and labels of three lines
+
+
+def test_seeds_with_other_held_out_tasks_are_all_drawn(runs):
+    runs.add("baseline", 50, seed=1)
+    for seed, task in ((2, "g"), (3, "k")):
+        runs.add("baseline", 50, seed=seed, held_out_scores={task: [50, 40, 30, 20]})
+    found = drawn(runs)
+    assert [found[name].title[-1] for name in ("held_out", "held_out_2")] == ["g", "k"] and "scores" in found
+
+
+def test_the_line_over_lambda_rises_in_lambda_for_a_schedule_that_was_added(runs):
+    for weight in (2, 4, 16):
+        keys = {"label": f"EWC + KL λ={weight}", "added_schedule": "fixed", "schedule": {"cue": "kl", "lambda": weight}}
+        runs.add("ewc", 50, settings={"method.weight": weight}, **keys)
+    assert list(drawn(runs)["lambda"].figure.axes[0].lines[0].get_xdata()) == [2, 4, 16]

@@ -152,7 +152,7 @@ def test_damaged_failed_and_duplicate_runs_are_named_and_stop_nothing(tables):
 
 
 def test_a_score_that_the_commonest_label_would_get_is_not_learned(tables):
-    facts = {"labels": ["x", "y"], "majority": 62, "scored": 400}
+    facts = {"metric": "exact_match", "labels": ["x", "y"], "majority": 62, "scored": 400}
     tables.runs.add("m", [[66, None, None], [0, 68, None], [0, 0, 90]], data=dict.fromkeys("abc", facts))
     assert "BWT flatters: a.\n" in tables.of_runs()
 
@@ -296,3 +296,15 @@ def test_make_tables_reads_outputs_by_default_in_an_ascii_locale_and_without_a_r
     os.close(writer)
     assert (ended.returncode, ended.stderr) == (0, b"")
     assert "KL λ=2" in (tmp_path / "outputs" / "tables" / "table1.md").read_text(encoding="utf-8")
+
+
+def test_a_scores_file_needs_only_the_cells_of_op_bwt_and_forward_transfer(tables):
+    cells = [("(untrained)", task, 10) for task in "abcd"]
+    cells += [(pair[0], task, 50) for pair in ("ab", "bc", "cd") for task in pair] + [("d", it, 50) for it in "abcd"]
+    tables.csv(HEADER + "".join("s,ours,1,42,{},{},{}\n".format(*cell) for cell in cells))
+    assert tables.rows("by_stream", "column", "mean") == [["OP", 50], ["BWT", 0], ["FWT", 40]]
+
+
+def test_per_task_lora_from_a_scores_file_is_not_ranked(tables):
+    output = tables.csv(HEADER + scores("Per-task LoRA") + scores("ours"))
+    assert "Per-task LoRA (told the task)" in output

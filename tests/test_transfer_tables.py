@@ -93,7 +93,8 @@ def test_copies_of_a_run_with_other_held_out_tasks_count_once_and_keep_their_sco
 def test_all_of_it_goes_out_and_comes_in_as_scores(tables):
     tables.runs.add("m", **WHOLE, **held_out(x=[50, 45, 42, 40]))
     tables.runs.add("joint", [[70, 80, 90]], zero_shot=[20, 30, 40], **held_out(x=[50, 49]))
-    tables.runs.add("Per-task LoRA", LOWER, settings={"method.name": "per_task"}, label="Per-task LoRA")
+    told = {"resources": {"told_the_task": True}}
+    tables.runs.add("Per-task LoRA", LOWER, settings={"method.name": "per_task"}, label="Per-task LoRA", **told)
     tables.of_runs()
     names = ("scores.csv", "held_out.csv", "by_stream.csv", "by_task-s.csv")
     before, transfer = list(map(tables.text, names)), tables.rows("transfer", "method", "untrained")

@@ -14,7 +14,7 @@ from cl_sweep.report.exports import add_to_export, find_stored, public_result
 from cl_sweep.report.reading import read_folders
 from cl_sweep.store.folder import RunFolder
 
-RENAMED = {"tags": None, "label": None, "relabelled": None}  # what a later command may change
+AMENDED = dict.fromkeys(["tags", "label", "relabelled", "warnings"])  # what a later command may change
 LOCAL_PATH = re.compile(r'"(~?/[^"]+)"')
 
 
@@ -58,5 +58,5 @@ def _check_replaceable(copy: RunFolder, result: dict[str, Any]) -> None:
     if copy.config_path.exists():
         raise UserError(f"{copy.path} is a run's own folder, and would be overwritten. Choose another target.")
     readable, _ = read_folders([copy])
-    if not readable or public_result(copy.read_result()) | RENAMED != result | RENAMED:
+    if not readable or public_result(copy.read_result()) | AMENDED != result | AMENDED:
         raise UserError(f"{copy.path.parent} has another result of {copy.path.name}. Delete it, or change the target.")

@@ -63,7 +63,7 @@ def _parse(arguments: list[str], defaults: dict[str, object]) -> argparse.Namesp
     add("--unit", choices=["pair", "order"], default="pair", help="of replication (default: an order with a seed)")
     add("--rescore", action="store_true", help="evaluate the stored predictions again; run folders are not changed")
     add("--metric", metavar="NAME", help=f"evaluate them by one of {', '.join(SCORERS)}, or by my_module.my_function")
-    add("--references", choices=["best", "first"], help="evaluate them against the best or the first reference")
+    add("--references", choices=["first"], help="evaluate them against the first reference only")
     add("--normalize", choices=list(EXACT_MATCHES), help="evaluate them with an exact match that ignores this")
     add("-cd", "--config-dir", action="append", default=[], type=user_path, metavar="DIR", help="holds your own metric")
     add("--merge", action="store_true", help="put the CSV files in one set of tables; they must share one setting")

@@ -27,4 +27,5 @@ def row_rank(run: Any) -> tuple[Any, ...]:
 def read_label(label: str) -> dict[str, Any]:
     """The fields of a run that a scores file, which has labels only, gives away."""
     name, cue = NAMES.get(folded(label), folded(label)), FIXED_CUE.fullmatch(folded(label))
-    return {"method": name, "summary": {"cue": cue[1], "lambda": float(cue[2])} if cue else {}}
+    summary = {"cue": cue[1], "lambda": float(cue[2])} if cue else {}
+    return {"method": name, "summary": summary, "recorded": {"told_the_task": 1.0} if name == PER_TASK else {}}

@@ -152,10 +152,10 @@ def curves(runs: pd.DataFrame, looks: Looks) -> Iterator[Drawn]:
     if runs["average"].notna().any():
         points = pd.concat(after(learned, runs, slice(learned)) for learned in range(1, tasks + 1))
         yield chart("curves", "Mean score of the tasks learned so far", points, looks, **axes)
-    if not (having := runs[runs["held_out"].map(bool)]).empty:
-        alike = having[having["held_out_checksums"] == having["held_out_checksums"].iloc[0]]
+    for number, (_, alike) in enumerate(runs[runs["held_out"].map(bool)].groupby("held_out_checksums"), 1):
+        name = f"held_out_{number}".removesuffix("_1")
         points = pd.concat(after(learned, alike, slice(tasks, None)) for learned in range(tasks + 1))
-        yield chart("held_out", f"Mean score on held-out {listed(alike['held_out'].iloc[0])}", points, looks, **axes)
+        yield chart(name, f"Mean score on held-out {listed(alike['held_out'].iloc[0])}", points, looks, **axes)
 
 
 def cost(runs: pd.DataFrame, looks: Looks) -> Iterator[Drawn]:
@@ -178,7 +178,7 @@ def task_figures(runs: pd.DataFrame) -> Iterator[Drawn]:
 def _over_seeds(runs: pd.DataFrame) -> Iterator[tuple[list[str], np.ndarray, np.ndarray]]:
     """For each method its stages, and the mean and spread by stage and task. The untrained model may come first."""
     for _, own in runs.groupby("label", sort=False):
-        seeds = np.stack(list(own["scores"]))[:, :, : len(own["tasks"].iloc[0])]
+        seeds = np.stack([scores[:, : len(own["tasks"].iloc[0])] for scores in own["scores"]])
         start = int(np.isnan(seeds[:, 0]).any())
         spread = seeds.std(axis=0, ddof=1) if len(seeds) > 1 else np.full(seeds.shape[1:], np.nan)
         yield [UNTRAINED, *own["stages"].iloc[0]][start:], seeds.mean(axis=0)[start:], spread[start:]

@@ -46,7 +46,7 @@ def _join_plugins(runs: pd.DataFrame) -> pd.DataFrame:
     """Gives one checksum to the copies of a plug-in that differ in their comments only."""
     first: dict[str, str] = {}
     for checksum, code in sorted({entry for own in runs["plugin_code"] for entry in own.items()}):
-        for column in ("method_settings", "reference", "setting"):
+        for column in ("method_settings", "reference", "setting", "held_out_checksums"):
             runs[column] = runs[column].str.replace(checksum, first.setdefault(code, checksum))
     return runs
 
@@ -90,7 +90,8 @@ def short_value(value: Any) -> str:
 
 
 def _group(name: str, runs: pd.DataFrame) -> Group:
-    runs = runs.copy()  # the next four change it
+    # The first run keeps its stream's name, so a trial on a few of the tasks comes last.
+    runs = runs.sort_values("stages", key=lambda stages: -stages.map(len), kind="stable")
     problems = _join_streams(runs) + _join_orders(runs) + _separate_streams(runs) + _settle_labels(runs)
     runs = runs.assign(trial="order " + runs["order"] + " seed " + runs["seed"], block=1, heading="")
     runs["all_runs"] = runs.groupby(ROW)["trial"].transform("nunique")
@@ -98,6 +99,8 @@ def _group(name: str, runs: pd.DataFrame) -> Group:
     is_joint = runs["stages"].map(len) < runs["tasks"].map(len)
     is_told = runs.groupby(ROW)["told_the_task"].transform("max") > 0
     runs["advantage"] = np.select([is_joint, is_told], ["all tasks at once", TOLD_THE_TASK], "")
+    of_raw_text = list(runs.filter(like="perplexity on "))  # which any copy of a run may have held out
+    runs[of_raw_text] = runs.groupby([*ROW, "trial"])[of_raw_text].transform("first")
     copies = runs.loc[[run.Index for run in sorted(records(runs), key=_table_order)]]
     runs, rows = copies.drop_duplicates([*ROW, "trial"]), records(copies.drop_duplicates(ROW))
     tuned_keys = [

@@ -37,8 +37,8 @@ COSTS = {
 }
 
 
-def learning(group: Group) -> Table:
-    rows = means(group.runs, list(LEARNING))
+def learning(blocks: pd.DataFrame) -> Table:
+    rows = means(blocks, list(LEARNING))
     note = (
         "Forgetting is the mean fall of the earlier tasks from their best score. Average is the mean, over the stages, "
         "of the tasks seen so far. Both need eval.matrix=full or all. Invalid labels are counted at the end."
@@ -55,8 +55,8 @@ def perplexity(blocks: pd.DataFrame) -> Iterator[Table]:
         yield of_means("perplexity", "Final perplexity of raw text", rows, cells, [note, SPREAD_NOTE])
 
 
-def costs(group: Group) -> Table:
-    rows = means(group.runs, list(COSTS))
+def costs(blocks: pd.DataFrame) -> Table:
+    rows = means(blocks, list(COSTS))
     shown = [key for key in COSTS if (rows[key] >= 0.05).any()]
     cells = {COSTS[key]: rows[key].apply(number, digits=0 if key.endswith("tokens") else 1) for key in shown}
     note = (
@@ -66,9 +66,9 @@ def costs(group: Group) -> Table:
     return of_means("costs", "What each method costs", rows, cells, [note])
 
 
-def resources(group: Group) -> Iterator[Table]:
+def resources(blocks: pd.DataFrame) -> Iterator[Table]:
     measures = ["examples_kept", "bytes_kept", "trainable_weights", "extra_tokens", "train_tokens", "told_the_task"]
-    rows = means(group.runs, measures)
+    rows = means(blocks, measures)
     rows["extra_share"] = 100 * rows["extra_tokens"] / rows["train_tokens"]
     cells = {
         "Examples kept": rows["examples_kept"].map(count),

@@ -47,10 +47,10 @@ def make_sections(groups: Sequence[Group], question: Question, published: bool) 
             found.append(tables.of_tests("controls", title, controls))
         if splits := list(variances(group, tests)):
             found.append(tables.of_variances(pd.DataFrame(splits)))
-        found.append(measures.learning(group))
+        found.append(measures.learning(blocks))
         found += [*measures.forward_transfer(group, compared), *measures.held_out(group, compared)]
         if group.runs["replay_tokens"].notna().any():  # a scores file has no costs
-            found += [*foretelling(group), *measures.resources(group), measures.costs(group)]
+            found += [*foretelling(group), *measures.resources(blocks), measures.costs(blocks)]
         yield Section(group, f"{number}-{slug(group.name)}/" if len(groups) > 1 else "", blocks, tests, found)
 
 

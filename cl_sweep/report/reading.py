@@ -70,6 +70,7 @@ def _as_run(result: Result, folder: RunFolder) -> Run:
     setting, training = _setting_and_training(result)
     method = flatten(identity["method"])
     checksums = {task["name"]: task["checksums"] for task in (*identity["tasks"], *identity.get("held_out", ()))}
+    of_held_out = {task: checksums.get(task, {}) | _own_metrics(result, [task]) for task in sorted(held_out)}
     names: Result = {key: str(result[key]) for key in ("stream", "method", "label", "hash", "model", "recipe")}
     return Run(
         **names,
@@ -87,7 +88,7 @@ def _as_run(result: Result, folder: RunFolder) -> Run:
         training=json.dumps(training, sort_keys=True),
         tunable=training | {key: method[key] for key in AMOUNT_OF_REPLAY if key in method},
         checksums=json.dumps({task: checksums[task] for task in result["tasks"]}),
-        held_out_checksums=json.dumps({task: checksums.get(task) for task in sorted(held_out)}),
+        held_out_checksums=json.dumps(of_held_out),
         chance={task: _chance_level(facts) for task, facts in result["data"].items() if len(facts["labels"]) > 1}
         | dict.fromkeys(result.get("perplexity", ()), 0.0),
         summary=dict(result["schedule"]),
@@ -119,6 +120,7 @@ def _setting_and_training(result: Result) -> tuple[dict[str, Any], dict[str, Any
     # OP and BWT are the same whichever held-out tasks, and whichever part of the matrix, were evaluated.
     left_out = ("method", "adapter", "seed", "tasks", "held_out")
     setting = {key: section for key, section in result["identity"].items() if key not in left_out}
+    setting["metrics"] = _own_metrics(result, result["tasks"])
     setting["eval"] = {key: value for key, value in setting["eval"].items() if key != "matrix"}
     for (section, key), default in LATER_KEYS.items():  # an identity leaves these out at their defaults
         if section in setting:
@@ -130,6 +132,12 @@ def _setting_and_training(result: Result) -> tuple[dict[str, Any], dict[str, Any
     setting["train"] = {key: value for key, value in train.items() if key not in TUNABLE_IN_TRAIN}
     training = {f"train.{key}": value for key, value in train.items() if key in TUNABLE_IN_TRAIN}
     return setting, training | {f"lora.{key}": value for key, value in lora.items()}
+
+
+def _own_metrics(result: Result, tasks: Sequence[str]) -> dict[str, str]:
+    """The checksums of the user's functions that score these tasks."""
+    used = [facts["metric"] for task, facts in result["data"].items() if task in tasks]
+    return {name: checksum for name, checksum in result["identity"].get("metrics", {}).items() if name in used}
 
 
 def _setting_name(result: Result) -> str:

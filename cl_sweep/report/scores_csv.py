@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -54,14 +55,24 @@ def read_score_files(paths: Sequence[Path], encoding: str) -> tuple[list[Run], l
                 f"Warning: in {files}, orders {listed(sorted(orders))} of {stream} list their tasks in the same "
                 "sequence. If rows were sorted, OP and BWT are wrong; if it is one order, it counts twice."
             )
-    # A run that stopped early looks like a whole run of a shorter stream.
-    task_sets, whole = {(run.stream, frozenset(run.tasks)) for run in runs}, []
+    whole = []
     for run in runs:
-        if longer := [tasks for stream, tasks in task_sets if stream == run.stream and set(run.tasks) < tasks]:
+        alike = [other for other in runs if (other.setting, other.stream) == (run.setting, run.stream)]
+        # A run that stopped early looks like a whole run of a shorter stream.
+        if longer := [set(other.tasks) for other in alike if set(run.tasks) < set(other.tasks)]:
             problems.append(f"Left out: {run.source}: it lacks {listed(sorted(max(longer, key=len) - {*run.tasks}))}.")
         else:
-            whole.append(run)
+            whole.append(_with_the_orders_sequence(run, alike) if len(run.stages) == 1 else run)
     return whole, problems
+
+
+def _with_the_orders_sequence(joint: Run, alike: Sequence[Run]) -> Run:
+    """Joint training may list its tasks in any sequence, and that must not pass for another version of the order."""
+    for run in alike:
+        if run.order == joint.order and sorted(run.stages) == sorted(joint.tasks):
+            columns = [*map(joint.tasks.index, run.tasks), *range(len(run.tasks), joint.scores.shape[1])]
+            return replace(joint, tasks=run.tasks, scores=joint.scores[:, columns])
+    return joint
 
 
 def _read_cells(path: Path, encoding: str) -> pd.DataFrame:
@@ -122,7 +133,7 @@ def _as_run(cells: pd.DataFrame, source: str, name: str, files: str) -> Run:
     matrix = cells.pivot(index="after_task", columns="task", values="score")
     scores = matrix.reindex(index=[UNTRAINED, *stages], columns=[*tasks, *held_out]).to_numpy()
     known = ~np.isnan(scores[1:, : len(stages)])
-    if np.triu(known & ~known.T).any():
+    if np.triu(known & ~known.T, 2 if known.diagonal(1).all() else 1).any():  # that diagonal is forward transfer
         raise ValueError("its rows are not in training order")
     return Run(
         **read_label(first["method"]),
