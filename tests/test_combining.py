@@ -6,11 +6,14 @@ from helpers import advance_to, hash_of, plan, refusal, runner_for, settings_of,
 from models import TWO_STEPS
 
 from cl_sweep.cli import main
+from cl_sweep.errors import UserError
 
 BRIEF = (*TWO_STEPS, "train.warmup_steps=0")
 
 
-@pytest.mark.parametrize(("one", "other"), [("ewc", "mix"), ("magmax", "migu"), ("migu", "tasl"), ("lwf", "olora")])
+@pytest.mark.parametrize(
+    ("one", "other"), [("ewc", "mix"), ("magmax", "migu"), ("magmax", "tasl"), ("migu", "tasl"), ("lwf", "olora")]
+)
 def test_both_act_and_neither_alone_is_the_same(study, one, other):
     runs = study.sweep(*BRIEF, f"method={one},{other},{one}+{other}")
     assert len({run.adapter for run in runs}) == 3 and not any(run.result["warnings"] for run in runs)
@@ -30,6 +33,18 @@ def test_penalties_add_up_and_a_teacher_is_taken_after_the_adapter_has_grown(stu
     assert lwf.teacher.equal(runner.model.weights) and runner.learner.adapter.frozen_rank == 8
     parts = [method.penalty(runner.model, False) for method in (olora, clora)]
     torch.testing.assert_close(runner.method.penalty(runner.model, False), sum(parts))
+
+
+def test_migu_masks_the_gradient_of_a_penalty_too(study):
+    runner = advance_to(runner_for(study, *BRIEF, "method=migu+olora"), 1)
+    before = runner.model.layers()[0].A.detach().clone()
+    runner.advance()  # B is 0, so all of A's gradient is the penalty's
+    assert (before != runner.model.layers()[0].A).any(dim=1).sum() == 3
+
+
+def test_a_dense_merge_beside_a_router_is_refused_before_it_trains(study):
+    with pytest.raises(UserError, match=r"lose the router's weights\. Use method\.merge=factors"):
+        runner_for(study, "method=magmax+moelora").advance()
 
 
 def test_what_is_mixed_in_is_not_offered_to_a_reservoir_again(study):
@@ -55,6 +70,7 @@ def test_keys_reach_their_method_in_either_spelling_and_the_order_of_names_does_
         ("method=olora+nlora", "both start the adapter anew"),
         ("method=mix+ssr", "both choose the batch"),
         ("method=magmax+sure", "both choose the weights that are evaluated"),
+        ("method=sure+tasl", "would miss the merge of tasl"),
         ("method=moelora+olora", "the router of moelora"),
         ("method=ewc+gate", "Type schedule=gate"),
         ("method=ewc+joint", "joint cannot be combined"),

@@ -185,3 +185,21 @@ def test_a_moving_average_leaves_training_alone_shares_no_first_task_and_resumes
 )
 def test_bad_options_are_refused(study, capsys, argument, words):
     assert words in refusal(capsys, study.arguments(*argument.split()))
+
+
+def test_a_method_with_a_gate_for_each_task_counts_one_as_trainable(study):
+    runs = study.sweep("method=inflora,gainlora", "train.limit=4", "train.epochs=1", "eval.limit=1")
+    counts = {run.result["method"]: run.result["resources"]["trainable_weights"] for run in runs}
+    assert counts["gainlora"] - counts["inflora"] == 64 * 100 + 100 * 64 + 64
+
+
+def test_the_snapshot_of_a_cue_counts_among_what_is_kept(study):
+    runner = advance_to(runner_for(study, "method=fixed", "train.epochs=1"), 1)
+    assert runner.record.bytes_kept > sum(features.nbytes for features in runner.prober.snapshot) > 0
+
+
+def test_ewc_holds_each_old_task_by_the_length_of_the_present_one(study):
+    runner = advance_to(runner_for(study, "method=ewc", "method.samples=2", "stream.epochs={place:1,mood:4}"), 2)
+    assert runner.stage.steps == 4 * runner.stages[1].steps
+    reach = runner.stage.train.lr * runner.stage.steps
+    assert runner.method.parabola["fisher"].sum().item() == pytest.approx(2 * 300 / reach**2, rel=1e-4)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from torch.utils.data import DistributedSampler
 
 from cl_sweep.data.encoding import Encoder
 from cl_sweep.data.streams import Sources
+from cl_sweep.methods.olora import OLora
+from cl_sweep.model.layer import Layer
 from cl_sweep.model.loading import load_tokenizer
 from cl_sweep.model.tiny import tiny_folder
 from cl_sweep.report.logged_runs import LOGGED
@@ -100,15 +103,18 @@ def test_deepspeeds_learning_rates(warmup, rates):
 def test_o_loras_penalty_falls_as_in_its_authors_log_only_at_their_learning_rates():
     """It needs no data. Its scale depends on how far the first task moved A, so only its course is compared."""
     with_penalty, without = (np.array(LOGGED["methods"][name]["losses"][1]) for name in ("olora", "inclora"))
-    theirs, misses = with_penalty - without, {}
+    theirs, misses, olora = with_penalty - without, {}, OLora()
+    olora.task = SimpleNamespace(index=1)
     for schedule in ("deepspeed", "constant"):
         train, penalties = replace(settings_of("recipe=olora").train, lr_schedule=schedule), []
         old, new = torch.empty(2, 8, 8, 1024).uniform_(-1 / 32, 1 / 32, generator=torch.Generator().manual_seed(0))
-        optimizer = torch.optim.AdamW([new := new.clone().requires_grad_()], weight_decay=0)
+        optimizer = torch.optim.AdamW(new := [a.clone().requires_grad_() for a in new], weight_decay=0)
+        layers = [Layer("q", a, None, frozen, None) for a, frozen in zip(new, old, strict=True)]
+        model = SimpleNamespace(layers=layers.copy)
         for step in range(1, 71):
             optimizer.zero_grad()
             optimizer.param_groups[0]["lr"] = train.lr_at(step, 79)
-            (penalty := (old @ new.mT).abs().sum()).backward()
+            (penalty := olora.penalty(model, replaying=False)).backward()
             optimizer.step()
             penalties.append(penalty.item())
         ours = np.reshape(penalties, (7, 10)).mean(1)

@@ -202,7 +202,7 @@ def test_the_perf_cue_reads_100_over_perplexity(mixed, study):
         runner.model.generate(probes)
 
 
-@pytest.mark.parametrize("method", ["ssr", "sapt", "ewc+sdft"])
+@pytest.mark.parametrize("method", ["ssr", "sapt", "ewc+sdft", "gainlora"])
 def test_a_method_that_writes_answers_is_refused_before_it_trains(mixed, study, capsys, method):
     assert "a is raw text" in refusal(capsys, study.arguments(*mixed, f"method={method}"))
     assert not study.output_dir.exists()

@@ -7,7 +7,7 @@ reading after 2 S steps. After three alarms, or one and S steps, some steps on t
     θ = θ_0 + u × d_task + (1 - u) × d_memory,
 
 with the two movements since the cycle's start at θ_0. S shrinks when the weights move faster than in the cycle before,
-and grows when they move more slowly.
+and grows when they move more slowly. A schedule's pass is part of d_task, whose drift it corrects.
 
 Departures: this follows the authors' code, which takes u from a table of three values; the paper is said to derive it
 from the signals. No checkpoint is chosen by a validation score, and a merge has at least one memory step. As in

@@ -31,8 +31,8 @@ class Combined(Method):
         for (name, one), (other_name, other) in permutations(methods.items(), 2):
             if reason := _conflict(name, one, other_name, other):
                 raise UserError(f"{name} and {other_name} cannot be combined: {reason}.")
-        # The others then begin a task with the weights that it will train.
-        self.methods = sorted(methods.values(), key=lambda method: not method.restarts_adapter)
+        # A restart comes first, so the others begin with the weights that will train. Evaluated weights are noted last.
+        self.methods = sorted(methods.values(), key=lambda it: (not it.restarts_adapter, overrides(it, "weights_for")))
         for hook in SINGLE_HOOKS:
             owner = next((method for method in self.methods if overrides(method, hook)), self.methods[0])
             setattr(self, hook, getattr(owner, hook))
@@ -72,6 +72,9 @@ def _conflict(name: str, one: Method, other_name: str, other: Method) -> str | N
         return "both start the adapter anew for each task"
     if one.restarts_adapter and other.compares_weights:
         return f"{name} starts the adapter anew for each task, so {other_name} would compare unrelated weights"
+    is_an_average = overrides(one, "weights_for") and overrides(one, "after_update")
+    if is_an_average and other.compares_weights and overrides(other, "end_task"):
+        return f"{name} evaluates an average over the steps, which would miss the merge of {other_name}"
     if overrides(one, "trained_rank") and (other.needs_pairs or other.needs_layers):
         return f"{name} trains factors of the backbone, and {other_name} needs other matrices"
     if is_routed(one) and (is_routed(other) or other.restarts_adapter or other.needs_layers):

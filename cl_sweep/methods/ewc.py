@@ -7,7 +7,7 @@ parabolas is one parabola, so a step costs the same after fourteen tasks as afte
 
 Departure: the Fisher of a task that is learned by heart is near 0, so no one strength suits all tasks. Without a
 `strength`, each F_t is scaled to a sum of STIFFNESS / reach², where reach = lr × steps is as far as Adam can carry a
-weight in a task. A number is the paper's λ, on the Fisher as it is.
+weight in the present task. A number is the paper's λ, on the Fisher as it is.
 """
 
 from dataclasses import dataclass
@@ -28,13 +28,17 @@ class Ewc(Method):
 
     def __post_init__(self) -> None:
         self.parabola: dict[str, Any] = {}
+        self.total = 0.0  # to which each F_t is scaled now
 
     def begin_task(self, model: Model, task: Task) -> None:
         if task.previous_examples:
             examples = shuffled(task.previous_examples, task.seed, "fisher", task.name)[: self.samples]
             fisher = model.fisher(examples)
             if self.strength is None:
-                fisher = (fisher / fisher.sum()).nan_to_num(0.0) * (STIFFNESS / (task.train.lr * task.steps) ** 2)
+                before, self.total = self.total, STIFFNESS / (task.train.lr * task.steps) ** 2
+                fisher = (fisher / fisher.sum()).nan_to_num(0.0) * self.total
+                for part in ("fisher", "floor") if before else ():
+                    self.parabola[part] *= self.total / before
             self.add_task(fisher, model.weights.detach().clone())
 
     def add_task(self, fisher: Tensor, weights: Tensor) -> None:

@@ -24,6 +24,9 @@ GATE = ("G1", "G2", "key")  # each has a first dimension for the tasks
 class GainLora(InfLora):
     hidden: Count = 100
 
+    needs_answers = True  # a window of raw text has no prompt for the gates to read
+    weights_by_task = GATE
+
     def add_weights(self, model: Model, tasks: int) -> dict[str, Tensor]:
         import torch
 

@@ -26,8 +26,9 @@ class MagMax(Method):
     compares_weights = True
 
     def begin_task(self, model: Model, task: Task) -> None:
-        if self.merge == "dense" and model.adapter == "dora":
-            raise UserError("A merge of each layer's B A would lose DoRA's magnitudes. Use method.merge=factors.")
+        if self.merge == "dense" and (model.adapter == "dora" or model.extra_weights):
+            lost = "the router's weights" if model.extra_weights else "DoRA's magnitudes"
+            raise UserError(f"A merge of each layer's B A would lose {lost}. Use method.merge=factors.")
         if task.index == 0:
             self.first = model.weights.detach().clone()
             self.merged: list[Tensor] = []

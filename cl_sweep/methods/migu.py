@@ -25,16 +25,24 @@ class Migu(Method):
 
     needs_layers = True
 
+    def __post_init__(self) -> None:
+        self.magnitudes: Sequence[Sequence[Tensor]] = ()  # during an update that is masked
+
     def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
         if not self.strength or (self.rule == "code" and self.task.index == 0):
             model.update(model.gradient(batch))
             return
         with model.summing_outputs(abs) as magnitudes:
             gradient = model.gradient(batch)
-        for layer, sums in zip(model.layers(gradient), magnitudes, strict=True):
+        self.magnitudes = magnitudes
+        model.update(gradient)
+        self.magnitudes = ()
+
+    def edit_gradient(self, model: Model, gradient: Tensor) -> None:
+        """Here, the gradient also holds that of another method's penalty."""
+        for layer, sums in zip(model.layers(gradient), self.magnitudes, strict=True) if self.magnitudes else ():
             for matrix, of_rows in zip(layer.matrices, sums, strict=True):
                 matrix.mul_(self.kept_rows(of_rows)[:, None])
-        model.update(gradient)
 
     def replay(self, model: Model, batch: Sequence[Example], step: int) -> None:
         self.observe(model, batch, step)

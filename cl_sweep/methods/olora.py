@@ -13,20 +13,14 @@ script for the long stream changes both strengths from task to task; here they a
 
 from dataclasses import dataclass
 
-from cl_sweep.methods import Method, Model, NonNegative, Task, Tensor
+from cl_sweep.methods import Model, NonNegative, Tensor
+from cl_sweep.methods.inclora import IncLora
 
 
 @dataclass
-class OLora(Method):
+class OLora(IncLora):
     strength: NonNegative = 0.5
     norm_strength: NonNegative = 0.0
-
-    needs_pairs = True
-    restarts_adapter = True
-
-    def begin_task(self, model: Model, task: Task) -> None:
-        if task.index > 0:
-            model.grow()
 
     def penalty(self, model: Model, replaying: bool) -> Tensor | None:
         terms = []

@@ -6,7 +6,8 @@ From the second task on, training goes in cycles. From θ_0, `task_steps` on the
     θ = θ_0 + u × d_task + v × d_memory,
 
 where (u, v) is (1, 0) if only the task marks a weight, (0, 1) if only the memory does, (0.4, 0.6) if both, and
-(0.5, 0.5) if neither. Steps after the last whole cycle stay as they are.
+(0.5, 0.5) if neither. Steps after the last whole cycle stay as they are. A schedule's pass within a cycle is part of
+d_task, whose drift it corrects.
 
 Departures: this follows the authors' code. The paper has binary masks, (1, 1) for both and (0, 0) for neither, and less
 smoothing: `fusion=paper smoothing=0.55`. The authors' scripts accumulate four batches for a step on the task, and

@@ -30,9 +30,9 @@ class Sapt(Method):
     generator_epochs: Count = 1
     input_characters: Count = 600  # of each input that the generator learns
 
-    needs_memory = True
     needs_answers = True
     restarts_adapter = True
+    weights_by_task = ("keys",)
 
     def __post_init__(self) -> None:
         self.targets: dict[str, Tensor] = {}

@@ -28,11 +28,10 @@ class Ssr(Method):
     input_characters: Count = 600  # of each demonstration
     keep_unfinished: bool = False  # texts that never reach "Output:", for a backbone too weak to follow the pattern
 
-    needs_memory = True
     needs_answers = True
 
     def begin_task(self, model: Model, task: Task) -> None:
-        if (self.budget or 0) > self.memory.share(task):
+        if task.index + 1 < task.stream_length and (self.budget or 0) > self.memory.share(task):
             raise UserError(
                 f"method.budget={self.budget} is more than the memory's {self.memory.share(task)} examples of "
                 f"{task.name}. Lower it, or raise memory.fraction."

@@ -21,7 +21,6 @@ class Sure(Method):
     decay: Share | None = None
     interval: Count = 2
 
-    needs_memory = True
     compares_weights = True
 
     def begin_task(self, model: Model, task: Task) -> None:

@@ -191,7 +191,8 @@ class Runner:
             self.memory.extend(joining)
 
     def measure_footprint(self) -> None:
-        kept: list[Any] = [*self.methods, self.memory, self.prober.probes, self.learner.adapter.frozen]
+        kept: list[Any] = [*self.methods, self.memory, self.learner.adapter.frozen]
+        kept += [self.prober.probes, self.prober.snapshot, self.prober.last_hidden]
         if self._keeps_probes:
             kept.append(self.stages.probe_pool(self.cursor.stage, self.stage.memory))  # later probes come from it
         if self.average:

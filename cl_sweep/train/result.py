@@ -90,7 +90,8 @@ def make_result(
     run: PlannedRun, runner: Runner, data: dict[str, Any], of_data: list[str], environments: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """`of_data` holds the warnings about the tasks."""
-    settings, record = run.settings, runner.record
+    settings, record, adapter = run.settings, runner.record, runner.learner.adapter
+    of_other_tasks = [adapter.extra[name][1:] for method in runner.methods for name in method.weights_by_task]
     count = len(settings.tasks)
     scores = [row[:count] for row in record.scores]
     zero_shot = [record.zero_shot[column] for column in range(count)] if settings.eval.matrix == "all" else None
@@ -132,7 +133,7 @@ def make_result(
         "resources": {
             "examples_kept": record.examples_kept,
             "bytes_kept": record.bytes_kept,
-            "trainable_weights": runner.learner.adapter.trained_count,
+            "trainable_weights": adapter.trained_count - sum(rows.numel() for rows in of_other_tasks),
             "told_the_task": record.is_told_the_task,
         },
         "warnings": of_data + _warnings(runner),
@@ -144,7 +145,7 @@ def make_result(
             "date": now(),
             "plugin_code": run.plugin_code,
             "model_path": settings.model.path,
-            "lora_targets": runner.learner.adapter.targets,
+            "lora_targets": adapter.targets,
             "model_revision": run.model_revision,
             "data_checksums": run.checksums,
             "first_task_reused": record.first_stage_reused,
