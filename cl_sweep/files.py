@@ -1,10 +1,11 @@
 """Writing files so that a reader, or a crash, never sees half of one."""
 
+import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -41,6 +42,16 @@ def read_note(path: Path) -> dict[str, Any]:
     except (OSError, ValueError):
         return {}
     return note if isinstance(note, dict) else {}
+
+
+def remembered(question: object, cache: Path, find: Callable[[], Any]) -> Any:
+    """An answer that takes seconds to find, and that JSON can hold."""
+    path = cache / "digests" / f"{hashlib.sha256(ascii(question).encode()).hexdigest()}.json"
+    if (answer := read_note(path).get("answer")) is None:
+        answer = find()
+        with suppress(OSError):  # a read-only cache only costs time
+            write_json(path, {"answer": answer})
+    return answer
 
 
 def user_path(text: str | Path) -> Path:

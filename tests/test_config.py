@@ -317,3 +317,13 @@ def test_help_validation_status_and_tables_import_no_torch(study):
     ]
     assert any("baseline, clora, derpp, end" in line for line in lines)
     assert lines[-1] == "False"
+
+
+def test_a_share_of_all_blocks_is_not_read_as_one_block(study, capsys):
+    assert "null for all blocks" in refusal(capsys, study.arguments("lora.layers=1.0"))
+
+
+def test_a_matched_controls_folder_says_how_to_repeat_it(study, capsys):
+    control = plan(f"output_dir={study.output_dir}", "method=uniform", "method.match=gate")[-1]
+    control.write_config()
+    assert "Repeat its command" in refusal(capsys, ["--config-path", control.folder.path])

@@ -181,3 +181,10 @@ def test_a_streams_orders_are_distinct_permutations(stream, orders):
     found = settings_of(f"stream={stream}").stream.orders
     assert len(set(found)) == orders
     assert len({frozenset(order) for order in found}) == 1
+
+
+def test_no_copy_of_a_held_out_input_is_trained_on(real_data):
+    keys = "stream=trace", "stream.orders=[[NumGLUE-cm]]", "data.holdout=64", "eval.split=holdout", "eval.limit=null"
+    settings = settings_of("train.limit=null", *keys)
+    [task] = Sources().load(settings, Sources().checksums(settings))
+    assert (len(task.scored), len(task.train), task.scored_in_train) == (64, 436, 0)

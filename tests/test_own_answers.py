@@ -4,8 +4,8 @@ import json
 import unicodedata
 
 import pytest
-from helpers import QUICK, write
-from own_tasks import as_lines, everything, fault, read, reading, stream, warnings_of
+from helpers import QUICK, settings_of, write
+from own_tasks import as_lines, described, everything, fault, read, reading, stream, warnings_of
 
 from cl_sweep.cli import main
 from cl_sweep.errors import UserError
@@ -269,3 +269,65 @@ def test_a_finished_run_gains_a_warning_that_arises_later(study, tmp_path):
         after = run.result
         [warning] = after["warnings"]
         assert "no task reads: t/more.csv" in warning and after | {"warnings": []} == before
+
+
+def test_long_texts_in_a_column_of_labels_are_free_text(tmp_path):
+    for name, pattern in (("long", "the story number {} ends well for all"), ("short", "lost card {}")):
+        rows = [{"text": f"row {at}", "label": pattern.format(at)} for at in range(300)]
+        write(tmp_path / name / "train.jsonl", as_lines(rows))
+    assert {name: task.metric for name, task in read(tmp_path).items()} == {
+        "long": "rouge_l_unicode",
+        "short": "exact_match",
+    }
+
+
+@pytest.mark.parametrize(("count", "is_odd"), [(2, True), (30, False)])
+def test_a_rare_label_of_minus_one_is_warned_of(tmp_path, count, is_odd):
+    task, _ = answered(tmp_path, ["0", "1"] * 50 + ["-1"] * count, test=["0"])
+    assert any("a rare -1" in warning for warning in task.warnings) == is_odd
+
+
+def test_a_json_object_of_columns_reads_as_its_rows(tmp_path):
+    rows = [{"text": f"row {at}", "label": at % 2} for at in range(10)]
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    write(tmp_path / "rows" / "t" / "train.json", json.dumps(rows))
+    path = write(tmp_path / "columns" / "t" / "train.json", json.dumps(columns))
+    assert reading(tmp_path / "columns")[1] == reading(tmp_path / "rows")[1]
+    write(path, json.dumps(columns | {"label": [0, 1]}))
+    assert "differ in length" in fault(tmp_path / "columns")
+
+
+def test_one_file_with_several_splits_is_refused(tmp_path):
+    def lines(*splits):
+        return as_lines(
+            {"text": f"{split} {at}", "label": at % 2, "split": split} for split in splits for at in range(6)
+        )
+
+    write(tmp_path / "t" / "train.jsonl", lines("train", "Validation"))
+    assert "mixes splits in its column 'split'" in fault(tmp_path)
+    write(tmp_path / "t" / "test.jsonl", lines("test"))
+    assert len(read(tmp_path)["t"].train) == 12
+
+
+@pytest.mark.parametrize("pattern", ["t_{}set.jsonl", "t/{}-00000-of-00001-a09b74b3ef9c3b56.jsonl"])
+def test_more_names_of_split_files(tmp_path, pattern):
+    for split, count in (("train", 6), ("test", 2)):
+        rows = [{"text": f"{split} {at}", "label": at % 2} for at in range(count)]
+        write(tmp_path / pattern.format(split), as_lines(rows))
+    assert {name: (len(task.train), len(task.scored)) for name, task in read(tmp_path).items()} == {"t": (6, 2)}
+
+
+def test_raw_text_named_like_a_note_is_not_dropped_in_silence(tmp_path):
+    for name in ("law", "notes", "README"):
+        write(tmp_path / f"{name}.txt", "Some text.")
+    assert list(described(tmp_path, metric="perplexity").unread) == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "epochs"), [("seed=1", [3, 5]), ("train.epochs=8", [8, 8]), ("stream.epochs.a=7", [7, 5])]
+)
+def test_typed_epochs_go_before_those_of_the_streams_file(tmp_path, typed, epochs):
+    for name in "ab":
+        write(tmp_path / "tasks" / f"{name}.csv", "text,label\n")
+    settings = settings_of(*stream(write(tmp_path / "s.yaml", "path: tasks\nepochs: {a: 3, b: 5}\n")), typed)
+    assert [settings.train_for(name).epochs for name in "ab"] == epochs

@@ -217,6 +217,9 @@ def test_ranking_by_the_mean_with_ties_and_edges(study):
         ("method=olora train.lr=1,2", {"add_defaults": True}, {"method=olora": (6, 1, 1)}),
         ("method=none,olora method.strength=1,2", {}, {"method=none": (4, 1, 1), "method=olora": (8, 1, 1)}),
         ("method=olora method.strength=1,2 train.lr=1", {}, {"method=olora": (2, 1, 1)}),
+        ("method=ewc+mix method.strength=10 train.lr=1", {}, {"method=ewc+mix": (1, 0, 1)}),
+        ("method=ewc method.ewc.strength=10 train.lr=1", {}, {"method=ewc": (1, 0, 1)}),
+        ("method=osft lora.r=4,8 train.lr=1", {}, {"method=osft adapter=full": (3, 1, 1)}),
         ("method=none train.lr=1", {}, {"method=none": (1, 0, 1)}),
         ("method=none schedule=gate train.lr=1", {}, {"method=none schedule=gate": (3, 1, 1)}),
         ("method=none train.lr=1,2 stream=demo,superni order=all", {}, {"method=none": (2, 2, 5)}),
@@ -352,3 +355,9 @@ def test_a_signal_during_the_last_trials_last_piece_of_work_stops_the_tuning(stu
     short = "stream.orders=[[mood]]", "train.limit=4", "train.epochs=1"
     assert main(["tune", *study.arguments(*short, "method=none", "train.lr=1e-3,2e-3"), "--holdout=1"]) == 143
     assert [run.path.parent.name for run in study.finished()] == ["tuned-holdout"] * 2
+
+
+@pytest.mark.parametrize(("grid", "winner"), [("1,2", 0), ("0.25,0.5", 1)])
+def test_a_grid_does_not_grow_from_blocks_to_shares_of_the_depth_or_back(grid, winner):
+    [contest] = contests_of("method=none", "train.lr=1", f"lora.layers={grid}")
+    assert contest.beyond(contest.candidates[winner]) == {}

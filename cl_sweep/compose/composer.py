@@ -78,7 +78,7 @@ class Composer:
             plain = (*ours, *hydra_keys.translated(typed, is_sweep))
             unused = [choice for choice in plain if not _set_key(config, choice)]
             if "train.epochs" in keys and not any(key.startswith("stream.epochs") for key in keys):
-                config.stream.epochs = None  # or what was typed would do nothing
+                config.stream.epochs = {}  # or what was typed would do nothing
             if "eval.max_new_tokens" in keys and "eval.fit_answers" not in keys:
                 config.eval.fit_answers = False
             config.hydra = _referable(merged.hydra, settings, choices)

@@ -109,6 +109,8 @@ def compose_point(
     if is_reference and (schedule.match or not schedule.algorithm):
         why, name = "is itself matched" if schedule.match else "makes no replay passes", resolved[group]["name"]
         raise UserError(f"{group}.match={name} cannot be used, as that {group} {why}. Try {group}.match=gate.")
+    if schedule.match and composer.files.is_composed:
+        raise UserError(f"{composer.files.primary} is a matched control, and lacks its reference. Repeat its command.")
     if schedule.match:
         # The reference gets every setting but those that describe the control.
         own = {group, "method.passes", "method.match", *(f"{group}.{key}" for key in method_files.FILE_KEYS)}

@@ -34,10 +34,10 @@ def _ladder(days: Any) -> Any:
     return tuple(days)
 
 
-def _blocks(value: float) -> float:
-    if value > 1 and not value.is_integer():
-        raise ValueError("should be a whole number, or a share below 1")
-    return int(value) if value >= 1 else value
+def _blocks(value: Any) -> Any:
+    if not ((type(value) is int and value > 0) or (type(value) is float and 0 < value < 1)):  # 1.0 could mean either
+        raise ValueError("should be a whole number such as 6, a share below 1, or null for all blocks")
+    return value
 
 
 def folder_name(name: str) -> str:
@@ -72,7 +72,7 @@ Count = Annotated[int, Field(ge=1), Number]
 Whole = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
-Blocks = Annotated[Positive, AfterValidator(_blocks)]
+Blocks = Annotated[int | float, BeforeValidator(_blocks)]
 Share = Annotated[float, Field(ge=0, le=1), Number]
 Folder = Annotated[Path, AfterValidator(_absolute)]
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]

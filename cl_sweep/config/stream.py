@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from cl_sweep.config.fields import Count, Names, settings, text_encoding
-from cl_sweep.errors import UserError, did_you_mean
+from cl_sweep.errors import UserError
 from cl_sweep.metrics.registry import PERPLEXITY, find_scorer
 
 
@@ -63,9 +63,3 @@ class StreamSettings:
     held_out: Names | None = None  # evaluated, and never trained on
     epochs: dict[str, Count] | None = None  # by task, in place of train.epochs
     unread: tuple[str, ...] = ()  # the data files in the user's folders that belong to no task
-
-    def __post_init__(self) -> None:
-        known = {*(task for order in self.orders for task in order), *self.tasks}
-        for task in self.epochs or ():
-            if task not in known:
-                raise UserError(f"stream.epochs names '{task}', which is in no order.{did_you_mean(task, known)}")

@@ -9,7 +9,7 @@ from typing import Any
 from cl_sweep.config.run import RunSettings
 from cl_sweep.data import demo
 from cl_sweep.data.download import fetch
-from cl_sweep.data.tasks import Selection, TextExample, TextTask, select_rows
+from cl_sweep.data.tasks import Selection, TextExample, TextTask, select_rows, set_aside, train_order
 from cl_sweep.metrics.registry import normalized
 from cl_sweep.seeds import derive_seed
 
@@ -24,6 +24,7 @@ PATHS = {
 }
 # The source and the file of a split that has none of its own name.
 OTHER_FILES = {("trace", "dev"): ("trace", "eval"), ("olora", "dev"): ("long_sequence", "test")}
+REPEAT_INPUTS = ("superni", "trace")  # in their train files, as half of NumGLUE-cm's rows do
 LABEL_TASKS = ("task363", "task875", "task1687", "C-STANCE", "FOMC")  # and all of the long sequence and the demo
 
 
@@ -50,7 +51,10 @@ def load(settings: RunSettings, name: str) -> TextTask:
     if source == "trace":  # a prompt ends in its own cue, and code has to keep its last lines
         metric = CATALOGUE[source][name]["metric"]
         task = replace(task, metric=metric, template="bare", cut="left", is_whole_prompt=True)
-    task = select_rows(task, train, scored, Selection.of(settings, name))
+    selection, holdout = Selection.of(settings, name), None
+    if source in REPEAT_INPUTS and 0 < selection.holdout < len(train):
+        holdout = set_aside(train, train_order(name, len(train))[::-1], selection.holdout)[0]
+    task = select_rows(task, train, scored, selection, holdout)
     answers = labels or [row.references[0] for row in (*task.train, *task.scored)]
     return replace(task, metric=normalized(task.metric, settings.eval.normalize, answers))
 

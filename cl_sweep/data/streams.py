@@ -33,7 +33,7 @@ class Sources:
         """What identifies each task's content. No benchmark file is downloaded for this."""
         stream = settings.stream
         known = list(stream.tasks) if stream.source == "files" else benchmarks.task_names(stream.source)
-        for task in (*settings.tasks, *(stream.held_out or ())):
+        for task in (*settings.tasks, *(stream.held_out or ()), *(stream.epochs or ())):
             if task not in known:
                 hint = did_you_mean(task, known) or f" It has {', '.join(known[:20])}."
                 raise UserError(f"The stream {stream.name} has no task '{task}'.{hint}")

@@ -1,5 +1,6 @@
 """A task as text, and the choice of the rows that a run uses."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -85,6 +86,21 @@ class Selection:
 def train_order(name: str, rows: int) -> list[int]:
     """The limit takes rows from the start. The holdout takes them from the end, so first those beyond the limit."""
     return shuffled(range(rows), "train rows", name)
+
+
+def set_aside(rows: Sequence[TextExample], order: list[int], size: int) -> tuple[set[int], bool]:
+    """Takes each input in turn whose copies all fit. It also tells if that is other than the first `size` rows."""
+    inputs = [hash(row.input_key) for row in rows]
+    copies, taken, room = Counter(inputs), set(), size
+    if len(copies) == 1:  # nothing can be kept apart, and the run warns of the overlap
+        return set(order[:size]), False
+    for key in dict.fromkeys(inputs[at] for at in order):
+        if copies[key] <= room:
+            taken.add(key)
+            room -= copies[key]
+    taken = taken or {min((inputs[at] for at in order), key=copies.__getitem__)}
+    aside = {at for at, key in enumerate(inputs) if key in taken}
+    return aside, aside != set(order[:size])
 
 
 def select_rows(

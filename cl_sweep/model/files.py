@@ -5,18 +5,17 @@ import json
 import logging
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 
 from cl_sweep.config.run import ModelSettings
 from cl_sweep.errors import UserError, first_line
-from cl_sweep.files import read_note, user_path, write_json
+from cl_sweep.files import remembered, user_path
 from cl_sweep.model.tiny import tiny_folder
 
 log = logging.getLogger(__name__)
@@ -110,8 +109,8 @@ def fingerprint(folder: Path, model: ModelSettings, cache: Path) -> str:
     lists = digests_of(TOKEN_LISTS)
     are_skipped = TOKENIZER_CONFIG in digests and b'"added_tokens_decoder"' in (folder / TOKENIZER_CONFIG).read_bytes()
     if lists and not are_skipped:
-        key = _digest([model.chat_template, digests | lists])
-        if _remembered(key, cache, lambda: _token_lists_matter(folder, model.chat_template)):
+        key = model.chat_template, digests | lists
+        if remembered(key, cache, lambda: _token_lists_matter(folder, model.chat_template)):
             digests |= lists
     return _digest(digests)
 
@@ -151,18 +150,9 @@ def _weight_files(folder: Path) -> list[str]:
 def file_digest(path: Path, cache: Path) -> str:
     """Remembered while the file is untouched, since weights take seconds to read."""
     stat = path.stat()
-    key = _digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    key = str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
     with path.open("rb") as file:
-        return _remembered(key, cache, lambda: hashlib.file_digest(file, "sha256").hexdigest())
-
-
-def _remembered(key: str, cache: Path, compute: Callable[[], Any]) -> Any:
-    path = cache / "digests" / f"{key}.json"
-    if not (note := read_note(path)):
-        note = {"value": compute()}
-        with suppress(OSError):  # a read-only cache only costs time
-            write_json(path, note)
-    return note["value"]
+        return remembered(key, cache, lambda: hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def _digest(value: object) -> str:

@@ -3,19 +3,16 @@
 Only then does it get another hash than before the fix. Finding out takes seconds, so the answers are remembered.
 """
 
-import hashlib
-from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 from cl_sweep.config.run import RunSettings
+from cl_sweep.data.benchmarks import REPEAT_INPUTS
 from cl_sweep.data.chat import OPTIONS
 from cl_sweep.data.encoding import Encoder
 from cl_sweep.data.prompts import prompt_of
 from cl_sweep.data.streams import Checksums, Sources
 from cl_sweep.data.tasks import Selection, TextExample, TextTask
-from cl_sweep.files import read_note, write_json
+from cl_sweep.files import read_note, remembered
 from cl_sweep.model.files import ModelFiles
 
 TOKENS_BEYOND_BYTES = 2  # a tokenizer may put one of its own before the instruction and the input
@@ -41,7 +38,7 @@ def _has_own_turn_end(settings: RunSettings, model: ModelFiles) -> bool:
         encoder = _encoder(settings, model)
         return encoder.stop_token != encoder.tokenizer.eos_token_id
 
-    return settings.model.chat_template and _remembered(("turn end", model.fingerprint), settings.data.cache, find)
+    return settings.model.chat_template and remembered(("turn end", model.fingerprint), settings.data.cache, find)
 
 
 def _differs_from_its_pieces(settings: RunSettings, model: ModelFiles) -> bool:
@@ -69,7 +66,7 @@ def _differs_from_its_pieces(settings: RunSettings, model: ModelFiles) -> bool:
         return False
 
     was_whole = not chat and prompt_of(task, SAMPLES[0], None).space
-    return not was_whole and _remembered(("whole text", model.fingerprint, chat, template), settings.data.cache, find)
+    return not was_whole and remembered(("whole text", model.fingerprint, chat, template), settings.data.cache, find)
 
 
 def _has_fitted_targets(settings: RunSettings, model: ModelFiles) -> bool:
@@ -85,7 +82,7 @@ def _has_fitted_targets(settings: RunSettings, model: ModelFiles) -> bool:
     if read_note(model.folder / "config.json").get("model_type") in HAVE_ONE_KIND_OF_BLOCK:
         return False
     question = "fitted targets", model.fingerprint, settings.lora.targets, settings.lora.layers
-    return _remembered(question, settings.data.cache, find)
+    return remembered(question, settings.data.cache, find)
 
 
 def with_marks(checksums: Checksums, settings: RunSettings, model: ModelFiles) -> Checksums:
@@ -98,6 +95,7 @@ def _marks_of_benchmark(name: str, checksums: dict[str, str], settings: RunSetti
     marks = {
         "fits_answers": settings.eval.fit_answers and settings.stream.source in ("superni", "trace"),
         "keeps_signs": settings.eval.normalize == "punctuation" and name.startswith("NumGLUE"),
+        "holds_out_copies": settings.stream.source in REPEAT_INPUTS and Selection.of(settings, name).holdout,
     }
     return [mark for mark in marks if marks[mark]]
 
@@ -121,7 +119,7 @@ def _marks_of_own_task(name: str, checksums: dict[str, str], settings: RunSettin
 
     rows = name, checksums, Selection.of(settings, name)
     encoding = model.fingerprint, settings.model.chat_template, settings.data.template, settings.eval, room
-    return _remembered(("marks", rows, encoding), settings.data.cache, find)
+    return remembered(("marks", rows, encoding, settings.data.cut), settings.data.cache, find)
 
 
 def _may_exceed(text: str, tokens: int) -> bool:
@@ -133,12 +131,3 @@ def _encoder(settings: RunSettings, model: ModelFiles) -> Encoder:
     from cl_sweep.train.build import build_encoder
 
     return build_encoder(settings, load_tokenizer(model.folder), model.folder)
-
-
-def _remembered(question: tuple[object, ...], cache: Path, find: Callable[[], Any]) -> Any:
-    path = cache / "digests" / f"{hashlib.sha256(ascii(question).encode()).hexdigest()}.json"
-    if (answer := read_note(path).get("answer")) is None:
-        answer = find()
-        with suppress(OSError):  # a read-only cache only costs time
-            write_json(path, {"answer": answer})
-    return answer

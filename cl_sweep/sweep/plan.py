@@ -41,7 +41,8 @@ def plan_runs(points: Sequence[Point], download: bool) -> list[PlannedRun]:
 
 def with_references(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
     """Each run once, after its reference."""
-    return list({id(each): each for run in runs for each in (run.reference, run) if each}.values())
+    every = (each for run in runs for each in (run.reference, run) if each)
+    return list({(run.settings.study_dir, run.hash): run for run in every}.values())
 
 
 def plan_each(points: Sequence[Point], download: bool) -> list[PlannedRun]:

@@ -78,11 +78,12 @@ def settle_metric(
     if listed and (unlisted := sorted(answer for answer in answers if key(answer) not in listed)):
         raise UserError(f"{reader.task.labels_file} lacks the label {unlisted[0]!r} of the train file. Add it.")
     are_letters = any(row.choices for row in main) and answers <= set(LETTERS)
-    are_few = len(spellings) <= min(MAX_GUESSED_LABELS, len(main) / 2)
-    are_few = are_few and all(len(answer.split()) <= MAX_LABEL_WORDS for answer in answers)
+    are_short = all(len(answer.split()) <= MAX_LABEL_WORDS for answer in answers)
+    are_few = are_short and len(spellings) <= min(MAX_GUESSED_LABELS, len(main) / 2)
     has_labels = bool(listed) or are_letters or are_few or (is_label_column and len(spellings) <= MAX_LABELS)
 
-    metric, reason = (asked, "was set") if asked else _choose_metric(splits, has_labels or is_label_column, remarks)
+    are_classes = has_labels or (is_label_column and are_short)
+    metric, reason = (asked, "was set") if asked else _choose_metric(splits, are_classes, remarks)
     remarks.note(f"is scored by {metric}, which {reason}", "metric")
     if _share(main, SAVED_ANSWERS) >= MANY:
         remarks.warn("has answers that look like lists saved as text. For alternatives, call the column answers")
@@ -135,9 +136,10 @@ def _check_labels(splits: Splits, labels: dict[str, str], key: Callable[[str], s
     # A header that was read as a row, a total or a typing error; or NaN and its like among numbers.
     odd = {labels[it] for it, count in counts.items() if count == 1 and len(main) >= 5 * len(labels)}
     odd |= {labels[it] for it in counts if not re.match(NUMBER, labels[it])} if _share(main, NUMBER) > 0.5 else set()
+    odd |= {"-1"} if 0 < counts[key("-1")] < len(main) / 20 and key("0") in counts else set()  # `datasets` has no label
     if odd:
         remarks.note(f"has these odd labels: {', '.join(sorted(odd)[:20])}")
-        remarks.warn(f"has {counted(len(odd), 'label')} that may be a slip: in one row only, or text among numbers")
+        remarks.warn(f"has {counted(len(odd), 'label')} that may be a slip: used once, a rare -1, or no number")
     for split, rows in splits.items():
         answers = {row.references[0] for row in rows}
         unknown = sorted(answer for answer in answers if key(answer) not in labels)

@@ -101,10 +101,13 @@ class RecordReader:
         return enumerate(self._unwrapped(values[0], path) if len(values) == 1 else values, 1)
 
     def _unwrapped(self, document: Any, path: Path) -> list[Any]:
-        """The rows of a document that is their list, an object around that list, or the only row."""
+        """The rows of a document that is their list, an object around that list, their columns, or the only row."""
         if not isinstance(document, dict):
             return document if isinstance(document, list) else [document]
         parts = {column_key(key): part for key, part in document.items()}
+        for shape in fitting_shapes(parts, self.task):
+            if shape.inputs and all(isinstance(parts.get(it), list) for it in (*shape.inputs, shape.output)):
+                return _rows_of_columns(parts, path)
         lists = [key for key, part in parts.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
         if isinstance(parts.get("instances"), list):  # Natural Instructions
             lists, self.is_published = ["instances"], True
@@ -182,6 +185,17 @@ class RecordReader:
                     self.remarks.note(f"skips the lines above the header of {path.name}, which is line {top[at][0]}")
                 return names, at + 1
         return rows[0], 1  # choose_shape says what it lacks
+
+
+def _rows_of_columns(columns: dict[str, Any], path: Path) -> list[Any]:
+    import pandas as pd
+
+    try:
+        return pd.DataFrame(columns, dtype=object).to_dict("records")
+    except ValueError as error:
+        raise UserError(
+            f"{path} has a list for each column, but they differ in length. Save a list of rows."
+        ) from error
 
 
 def _parquet(path: Path) -> Rows:

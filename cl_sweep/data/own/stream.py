@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from cl_sweep.config.stream import ReadingSettings
-from cl_sweep.data.own.layout import DATASET_FILE, LABELS_FILE, by_split, data_files, files_of, find_tasks, whole_split
+from cl_sweep.data.own.layout import (
+    ABOUT_DATA,
+    DATASET_FILE,
+    LABELS_FILE,
+    NOT_DATA,
+    by_split,
+    data_files,
+    files_of,
+    find_tasks,
+    whole_split,
+)
 from cl_sweep.data.own.records import dataset_split_names
 from cl_sweep.data.yaml_file import NULLS, read_yaml
 from cl_sweep.errors import UserError, did_you_mean
@@ -34,6 +44,8 @@ def describe_stream(typed: Keys) -> Keys:
     is_file = path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
     written = _given(read_yaml(path), str(path), STREAM_KEYS) if is_file else {"path": path}
     stream, root = written | typed, _located(written["path"], path.parent) if "path" in written else None
+    if typed.get("epochs"):  # for some of the tasks
+        stream["epochs"] = _given(written.get("epochs"), "stream.epochs") | _given(typed["epochs"], "stream.epochs")
     if root and not root.is_dir():
         raise UserError(f"{root} is not a folder. stream.path names a folder of tasks, or a stream's YAML file.")
 
@@ -121,10 +133,11 @@ def _unread(root: Path | None, folders: list[Path], tasks: dict[str, Keys]) -> l
     datasets = [Path(task["dataset"]["path"]) for task in tasks.values() if "dataset" in task]
     bases = {root: root} if root else {}
     bases |= {folder: folder.parent for folder in folders if not (root and folder.is_relative_to(root))}
+    no_data = ABOUT_DATA if any(task.get("metric") == PERPLEXITY for task in tasks.values()) else NOT_DATA
     return [
         path.relative_to(base).as_posix()
         for folder, base in bases.items()
-        for path in data_files(folder, deep=True)
+        for path in data_files(folder, deep=True, other=no_data)
         if path.resolve() not in read and not any(map(path.is_relative_to, datasets))
     ]
 

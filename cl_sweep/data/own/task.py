@@ -3,18 +3,18 @@
 import hashlib
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.console import counted
 from cl_sweep.data.own.answers import MAX_GUESSED_LABELS, Splits, as_normalized, letter_the_choices, settle_metric
 from cl_sweep.data.own.examples import example_of
-from cl_sweep.data.own.layout import EVALUATION_WORD
+from cl_sweep.data.own.layout import EVALUATION_WORD, SPLIT_NAMES
 from cl_sweep.data.own.records import RecordReader
 from cl_sweep.data.own.shapes import BOOKKEEPING, Shape, choose_shape, fitting_shapes
-from cl_sweep.data.tasks import Remarks, Selection, TextExample, TextTask, select_rows, train_order
+from cl_sweep.data.tasks import Remarks, Selection, TextExample, TextTask, select_rows, set_aside, train_order
 from cl_sweep.errors import UserError
 from cl_sweep.metrics.registry import PERPLEXITY, VERSIONS, normalized
 from cl_sweep.seeds import shuffled
@@ -59,13 +59,13 @@ def read_task(
         if len(train) < 2:
             raise UserError(f"{reader.sources('train')[0]} has one row and no test file. Add rows, or that file.")
         size = min(math.ceil(SPLIT_SHARE * len(train)), MAX_SPLIT_ROWS)
-        aside, is_regrouped = _set_aside(train, shuffled(range(len(train)), "split", name), size)
+        aside, is_regrouped = set_aside(train, shuffled(range(len(train)), "split", name), size)
         remarks.note(f"has no file to score on, so a seeded split sets aside {len(aside)} of its {len(train)} rows")
         scored, train = [train[at] for at in sorted(aside)], [row for at, row in enumerate(train) if at not in aside]
         reading += [sorted(aside)] if is_regrouped else []
     holdout = None
     if 0 < selection.holdout < len(train):
-        holdout, is_regrouped = _set_aside(train, train_order(name, len(train))[::-1], selection.holdout)
+        holdout, is_regrouped = set_aside(train, train_order(name, len(train))[::-1], selection.holdout)
         reading += [sorted(holdout)] if is_regrouped else []
     reading += [VERSIONS[metric]] if metric in VERSIONS else []
     if (scored_by := as_normalized(metric, normalize, splits)) != normalized(metric, normalize):
@@ -99,7 +99,7 @@ def _raw_text(train: list[TextExample], scored: list[TextExample], selection: Se
     def divided(rows: list[TextExample], most: int, use: str) -> tuple[list[TextExample], list[TextExample]]:
         if len(rows) > 1:
             size = min(math.ceil(SPLIT_SHARE * len(rows)), most)
-            aside = _set_aside(rows, shuffled(range(len(rows)), use, name), size)[0]
+            aside = set_aside(rows, shuffled(range(len(rows)), use, name), size)[0]
             return [row for at, row in enumerate(rows) if at not in aside], [rows[at] for at in sorted(aside)]
         if len(text := rows[0].input) < LEAST_CHARACTERS or not is_one_document:
             raise UserError(f"{name} has too little text to set some aside for {use}. Add documents, or a test file.")
@@ -146,6 +146,8 @@ def _examples(reader: RecordReader, names: Iterable[str]) -> tuple[Splits, Shape
             remarks.note(f"leaves out {counted(left_out, 'row')} of {split} with no answer")
         if not rows:
             raise UserError(f"{reader.sources(split)[0]} has no examples with an answer. Add some, or remove it.")
+    if len(splits) == 1 and len({SPLIT_NAMES.get(it.strip().lower()) for it in unread.get("split", ())} - {None}) > 1:
+        raise UserError(f"{reader.sources(split)[0]} mixes splits in its column 'split'. Save a file for each split.")
     read = dict.fromkeys(column for keys, shape in shapes.items() for column in shape.columns if column in keys)
     remarks.note(f"reads {'/'.join(read)}" + (f" (not {', '.join(sorted(unread)[:20])})" if unread else ""))
     lost = sorted(column for column, values in unread.items() if not _is_bookkeeping(column, values))
@@ -159,21 +161,6 @@ def _is_bookkeeping(column: str, values: list[str]) -> bool:
     """A source that changes with the row may be the text to translate, and such a subject an e-mail's."""
     may_be_text = column.endswith(("source", "subject")) and len(set(values)) > max(1, len(values) / 2)
     return bool(BOOKKEEPING.fullmatch(column)) and not may_be_text
-
-
-def _set_aside(rows: Sequence[TextExample], order: list[int], size: int) -> tuple[set[int], bool]:
-    """Takes each input in turn whose copies all fit. It also tells if that is other than the first `size` rows."""
-    inputs = [hash(row.input_key) for row in rows]
-    copies, taken, room = Counter(inputs), set(), size
-    if len(copies) == 1:  # nothing can be kept apart, and the run warns of the overlap
-        return set(order[:size]), False
-    for key in dict.fromkeys(inputs[at] for at in order):
-        if copies[key] <= room:
-            taken.add(key)
-            room -= copies[key]
-    taken = taken or {min((inputs[at] for at in order), key=copies.__getitem__)}
-    aside = {at for at, key in enumerate(inputs) if key in taken}
-    return aside, aside != set(order[:size])
 
 
 def _checksum(items: Iterable[object]) -> str:

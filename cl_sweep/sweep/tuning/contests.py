@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from cl_sweep.compose.composer import Composer
 from cl_sweep.compose.grid import Point, check_size, compose_point
+from cl_sweep.compose.method_files import key_meant
 from cl_sweep.compose.overrides import Choice, parse_axes
 from cl_sweep.errors import UserError, did_you_mean
 from cl_sweep.plugins.strategy import Strategy
@@ -71,7 +72,8 @@ class Contest:
         found = {}
         for key, edge in winner.values.items():
             tried = [one.values[key] for one in self.candidates if type(one.values.get(key)) in (int, float)]
-            if type(edge) in (int, float) and (step := step_beyond(edge, tried)):
+            is_one_block = (key, edge) == ("lora.layers", 1)  # below which come shares of the depth
+            if type(edge) in (int, float) and not is_one_block and (step := step_beyond(edge, tried)):
                 # Only its type tells whether a key that was given whole numbers takes no others.
                 values = [step, round(step)] if type(edge) is int and round(step) not in (0, *tried) else [step]
                 if edge < 1 < step:  # a share, such as a decay, goes on toward 1
@@ -169,7 +171,9 @@ def _candidates(composer: Composer, name: str, points: Sequence[Point], repeat: 
     taken = {choice.key for point in points for choice in point.choices}
     rates = [Choice.of("train.lr", rate) for rate in learning_rates(typed[0].settings.train.lr)]
     offered = {"train.lr": rates} | _default_grid(composer, points[0])
-    axes = {key: axis for key, axis in offered.items() if key not in taken}
+    meant = partial(key_meant, typed[0].composed.config)  # a method's key has several spellings
+    taken |= set(filter(None, map(meant, taken)))
+    axes = {key: axis for key, axis in offered.items() if (meant(key) or key) not in taken}
     if (others := [key for key in axes if key != "train.lr"]) and len(set(map(_training_of, typed))) > 1 and not add:
         log.info("%s: your grid replaces its default one. --add-defaults would tune %s too.", name, ", ".join(others))
         axes = {key: axis for key, axis in axes.items() if key not in others}
@@ -226,7 +230,9 @@ def _check_controls(contests: Sequence[Contest]) -> None:
 def _training_of(point: Point) -> str:
     settings = point.settings
     reference = point.reference and _training_of(point.reference)
-    return repr([settings.method, settings.schedule, settings.lora, settings.train, reference])
+    return repr(
+        [settings.method, settings.schedule, settings.adapter != "full" and settings.lora, settings.train, reference]
+    )
 
 
 def _is_repeat(choice: Choice) -> bool:

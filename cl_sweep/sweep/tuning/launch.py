@@ -38,7 +38,7 @@ def tune(contests: Sequence[Contest], on_slurm: bool, config_dirs: Sequence[Path
             trials += more
         log.info("Until a method has a winner, its first setting stands in for it below, and its grid may yet grow.")
         chosen = [(len(it.candidates) > 1 and Ranking(it).winner) or it.candidates[0] for it in contests]
-        return launch.list_runs(_once([*trials, *(run for one in chosen for run in one.finals)]), sbatch)
+        return launch.list_runs(with_references([*trials, *(run for one in chosen for run in one.finals)]), sbatch)
     fetch_data([run for run in runs if not run.folder.is_finished])
     _warn_of_a_large_holdout([run for run in trials if not run.folder.is_finished], settings.data.holdout)
 
@@ -53,7 +53,7 @@ def tune(contests: Sequence[Contest], on_slurm: bool, config_dirs: Sequence[Path
                 log.info("The rankings will be in %s; the same command shows them too.", settings.study_dir / "tuning")
                 return launch.conclude(runs, sbatch)
             follow(titles(latest) | {chooser: f"the job that {CHOOSER}"})
-        trials = _once([*trials, *(latest := _extend(contests))])
+        trials = with_references([*trials, *(latest := _extend(contests))])
     finals, problems = _winners(contests)
     exit_code = (launch.start(finals, sbatch) or launch.conclude(finals, sbatch)) if finals else 0
     if unfinished := [run.folder for run in trials if not (run.folder.is_finished or has_diverged(run))]:
@@ -79,11 +79,6 @@ def _extend(contests: Sequence[Contest]) -> list[PlannedRun]:
     return _trials([one for contest, size in zip(contests, sizes, strict=True) for one in contest.candidates[size:]])
 
 
-def _once(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    """With their references. Two rounds may each have planned the same one."""
-    return list({(run.settings.study_dir, run.hash): run for run in with_references(runs)}.values())
-
-
 def _winners(contests: Sequence[Contest]) -> tuple[list[PlannedRun], list[str]]:
     """Shows and keeps the rankings. Returns the winners' runs, and why the other contests have no winner."""
     finals, problems = [], []
@@ -101,7 +96,7 @@ def _winners(contests: Sequence[Contest]) -> tuple[list[PlannedRun], list[str]]:
             problems.append(f"{contest.name} has no winner yet, as runs are unfinished. The same command goes on.")
         else:
             problems.append(f"{contest.name} has no winner, as every setting failed or diverged. Try a lower train.lr.")
-    runs = _once(finals)
+    runs = with_references(finals)
     launch.update_finished(runs, [run.settings for run in finals])
     _warn_of_other_settings(runs)
     return runs, problems
