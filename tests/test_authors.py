@@ -167,7 +167,9 @@ def test_migus_masked_gradient(trial_of, monkeypatch):
     trial, given = trial_of("migu"), []
     trial.draw_weights(21)
     trial.begin(1, batch, steps=1)
-    monkeypatch.setattr(trial.runner.model, "update", given.append)
+    monkeypatch.setattr(
+        trial.learner, "_step", lambda gradient, *others: given.append(gradient) or gradient.norm().double()
+    )
     trial.train()
     agree(given[0], THEIRS["migu"]["usual"])
 

@@ -210,7 +210,9 @@ def test_migu_against_values_worked_on_paper(rule, kept):
 
 def test_migu_masks_the_rows_of_both_matrices(study, monkeypatch):
     runner, given = advance_to(runner_for(study, "method=migu", "method.rule=paper"), 1), []
-    monkeypatch.setattr(runner.model, "update", given.append)
+    monkeypatch.setattr(
+        runner.learner, "_step", lambda gradient, *others: given.append(gradient) or gradient.norm().double()
+    )
     runner.advance()
     rows = [(len(unit), unit.any(1).sum().item()) for unit in runner.model.tensors(given[0])]
     assert rows == [(8, 3), (64, 20), (8, 3), (32, 10)] * 2

@@ -307,6 +307,8 @@ def test_one_file_with_several_splits_is_refused(tmp_path):
     assert "mixes splits in its column 'split'" in fault(tmp_path)
     write(tmp_path / "t" / "test.jsonl", lines("test"))
     assert len(read(tmp_path)["t"].train) == 12
+    write(tmp_path / "raw" / "t.jsonl", lines("train", "test"))
+    assert "mixes splits" in fault(tmp_path / "raw", metric="perplexity")
 
 
 @pytest.mark.parametrize("pattern", ["t_{}set.jsonl", "t/{}-00000-of-00001-a09b74b3ef9c3b56.jsonl"])

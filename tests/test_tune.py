@@ -357,7 +357,7 @@ def test_a_signal_during_the_last_trials_last_piece_of_work_stops_the_tuning(stu
     assert [run.path.parent.name for run in study.finished()] == ["tuned-holdout"] * 2
 
 
-@pytest.mark.parametrize(("grid", "winner"), [("1,2", 0), ("0.25,0.5", 1)])
-def test_a_grid_does_not_grow_from_blocks_to_shares_of_the_depth_or_back(grid, winner):
+@pytest.mark.parametrize(("grid", "winner", "steps"), [("1,2", 0, []), ("2,6", 0, [1]), ("0.25,0.5", 1, [])])
+def test_a_grid_does_not_grow_from_blocks_to_shares_of_the_depth_or_back(grid, winner, steps):
     [contest] = contests_of("method=none", "train.lr=1", f"lora.layers={grid}")
-    assert contest.beyond(contest.candidates[winner]) == {}
+    assert list(contest.beyond(contest.candidates[winner]).values()) == steps

@@ -1,11 +1,12 @@
 """The types of value that a setting can have, and the message for a value of another type."""
 
+from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, dataclass_transform
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, WrapValidator
 from pydantic.dataclasses import dataclass
 
 from cl_sweep.errors import UserError
@@ -34,10 +35,11 @@ def _ladder(days: Any) -> Any:
     return tuple(days)
 
 
-def _blocks(value: Any) -> Any:
-    if not ((type(value) is int and value > 0) or (type(value) is float and 0 < value < 1)):  # 1.0 could mean either
+def _blocks(typed: Any, validate: Callable[[Any], float]) -> float:
+    value = validate(typed)
+    if (value > 1 and not value.is_integer()) or str(typed) == "1.0":  # which could mean one block, or all
         raise ValueError("should be a whole number such as 6, a share below 1, or null for all blocks")
-    return value
+    return int(value) if value >= 1 else value
 
 
 def folder_name(name: str) -> str:
@@ -72,7 +74,7 @@ Count = Annotated[int, Field(ge=1), Number]
 Whole = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
-Blocks = Annotated[int | float, BeforeValidator(_blocks)]
+Blocks = Annotated[Positive, WrapValidator(_blocks)]
 Share = Annotated[float, Field(ge=0, le=1), Number]
 Folder = Annotated[Path, AfterValidator(_absolute)]
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]

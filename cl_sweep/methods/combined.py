@@ -36,6 +36,7 @@ class Combined(Method):
         for hook in SINGLE_HOOKS:
             owner = next((method for method in self.methods if overrides(method, hook)), self.methods[0])
             setattr(self, hook, getattr(owner, hook))
+        self.weights_by_task = tuple(name for method in self.methods for name in method.weights_by_task)
 
     def begin_task(self, model: Model, task: Task) -> None:
         self._in_turn("begin_task", model, task)

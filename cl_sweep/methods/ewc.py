@@ -10,7 +10,7 @@ Departure: the Fisher of a task that is learned by heart is near 0, so no one st
 weight in the present task. A number is the paper's λ, on the Fisher as it is.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cl_sweep.methods import Count, Method, Model, NonNegative, Task, Tensor
@@ -23,12 +23,12 @@ STIFFNESS = 300  # on the demo, 100 and 1,000 both hold the old tasks and learn 
 class Ewc(Method):
     strength: NonNegative | None = None
     samples: Count = 128
+    total: float = field(default=0.0, init=False)  # to which each F_t is scaled now
 
     compares_weights = True
 
     def __post_init__(self) -> None:
         self.parabola: dict[str, Any] = {}
-        self.total = 0.0  # to which each F_t is scaled now
 
     def begin_task(self, model: Model, task: Task) -> None:
         if task.previous_examples:

@@ -12,7 +12,7 @@ Departures: their code also counts the outputs at padding and at the last token,
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cl_sweep.methods import Example, Method, Model, Share, Tensor
@@ -22,11 +22,9 @@ from cl_sweep.methods import Example, Method, Model, Share, Tensor
 class Migu(Method):
     strength: Share = 0.7
     rule: Literal["paper", "code"] = "code"
+    magnitudes: Sequence[Sequence[Tensor]] = field(default=(), init=False)  # during an update that is masked
 
     needs_layers = True
-
-    def __post_init__(self) -> None:
-        self.magnitudes: Sequence[Sequence[Tensor]] = ()  # during an update that is masked
 
     def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
         if not self.strength or (self.rule == "code" and self.task.index == 0):

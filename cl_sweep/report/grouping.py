@@ -99,7 +99,7 @@ def _group(name: str, runs: pd.DataFrame) -> Group:
     is_joint = runs["stages"].map(len) < runs["tasks"].map(len)
     is_told = runs.groupby(ROW)["told_the_task"].transform("max") > 0
     runs["advantage"] = np.select([is_joint, is_told], ["all tasks at once", TOLD_THE_TASK], "")
-    of_raw_text = list(runs.filter(like="perplexity on "))  # which any copy of a run may have held out
+    of_raw_text = list(runs.filter(like="perplexity on ").columns)  # which any copy of a run may have held out
     runs[of_raw_text] = runs.groupby([*ROW, "trial"])[of_raw_text].transform("first")
     copies = runs.loc[[run.Index for run in sorted(records(runs), key=_table_order)]]
     runs, rows = copies.drop_duplicates([*ROW, "trial"]), records(copies.drop_duplicates(ROW))

@@ -55,9 +55,9 @@ def read_score_files(paths: Sequence[Path], encoding: str) -> tuple[list[Run], l
                 f"Warning: in {files}, orders {listed(sorted(orders))} of {stream} list their tasks in the same "
                 "sequence. If rows were sorted, OP and BWT are wrong; if it is one order, it counts twice."
             )
-    whole = []
+    whole, kinds = [], {(run.setting, run.stream, run.order, run.stages): run for run in runs}.values()
     for run in runs:
-        alike = [other for other in runs if (other.setting, other.stream) == (run.setting, run.stream)]
+        alike = [other for other in kinds if (other.setting, other.stream) == (run.setting, run.stream)]
         # A run that stopped early looks like a whole run of a shorter stream.
         if longer := [set(other.tasks) for other in alike if set(run.tasks) < set(other.tasks)]:
             problems.append(f"Left out: {run.source}: it lacks {listed(sorted(max(longer, key=len) - {*run.tasks}))}.")

@@ -19,6 +19,8 @@ def install_router(method: Method, model: Model, adapter: Adapter, seed: int, ta
         torch.default_generator.manual_seed(derive_seed(seed, "extra weights"))
         if initial := method.add_weights(model, tasks):
             adapter.add_weights(initial)
+    if unknown := [name for name in method.weights_by_task if name not in initial]:
+        raise UserError(f"weights_by_task should list names from add_weights, and '{unknown[0]}' is none of them.")
     by_token = partial(method.route_tokens, model) if overrides(method, "route_tokens") else None
     by_example = partial(method.route_examples, model) if overrides(method, "route_examples") else None
     if by_token and by_example:

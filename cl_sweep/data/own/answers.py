@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from statistics import fmean
 from string import ascii_uppercase as LETTERS
 
 from cl_sweep.console import counted
@@ -78,11 +79,11 @@ def settle_metric(
     if listed and (unlisted := sorted(answer for answer in answers if key(answer) not in listed)):
         raise UserError(f"{reader.task.labels_file} lacks the label {unlisted[0]!r} of the train file. Add it.")
     are_letters = any(row.choices for row in main) and answers <= set(LETTERS)
-    are_short = all(len(answer.split()) <= MAX_LABEL_WORDS for answer in answers)
-    are_few = are_short and len(spellings) <= min(MAX_GUESSED_LABELS, len(main) / 2)
+    is_short = [len(row.references[0].split()) <= MAX_LABEL_WORDS for row in main]
+    are_few = all(is_short) and len(spellings) <= min(MAX_GUESSED_LABELS, len(main) / 2)
     has_labels = bool(listed) or are_letters or are_few or (is_label_column and len(spellings) <= MAX_LABELS)
 
-    are_classes = has_labels or (is_label_column and are_short)
+    are_classes = has_labels or (is_label_column and (2 * len(spellings) <= len(main) or fmean(is_short) >= NEARLY_ALL))
     metric, reason = (asked, "was set") if asked else _choose_metric(splits, are_classes, remarks)
     remarks.note(f"is scored by {metric}, which {reason}", "metric")
     if _share(main, SAVED_ANSWERS) >= MANY:

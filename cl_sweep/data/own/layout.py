@@ -20,7 +20,7 @@ TASK_FILES = BIG_BENCH_FILE, DATASET_FILE  # either makes its folder a task
 USUAL_NAMES = {"train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}
 SPLIT_NAMES = USUAL_NAMES | {"training": "train", "testing": "test", "test_matched": "test"}
 SPLIT_NAMES |= dict.fromkeys(("eval", "evaluation", "development", "dev_matched", "validation_matched"), "dev")
-SPLIT_NAMES |= {f"{split}set": split for split in ("train", "dev", "test")}
+SPLIT_NAMES |= {f"{name}set": split for name, split in USUAL_NAMES.items()}
 SPLIT = f"(?P<split>{'|'.join(sorted(SPLIT_NAMES, key=len, reverse=True))})"
 EVALUATION_WORD = re.compile(r"(?:^|[-_. ])(?:test|dev|val|valid|validation|eval)\d*(?:$|[-_. ])", re.IGNORECASE)
 SHARD = re.compile(r"-\d+-of-(\d+)(?:-[0-9a-f]{16})?$")  # the hub may add a checksum

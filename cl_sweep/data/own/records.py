@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_sweep.config.stream import OwnTaskSettings
-from cl_sweep.data.own.layout import DATASET_FILE
+from cl_sweep.data.own.layout import DATASET_FILE, SPLIT_NAMES
 from cl_sweep.data.own.shapes import ANSWER_COLUMNS, NAME_THEM, choose_shape, column_key, fitting_shapes, named_columns
 from cl_sweep.data.tasks import Remarks
 from cl_sweep.errors import UserError, first_line
@@ -47,12 +47,17 @@ class RecordReader:
         return (f"{self.task.dataset.path} ({split})",) if self.task.dataset else self.task.files[split]
 
     def records(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        has_no_other = [*(self.task.splits or self.task.files)] == ["train"]  # so some rows are set aside at random
+        marked: set[str | None] = set()
         for source in self.sources(split):
             for number, row in self._file(source) if isinstance(source, Path) else self._dataset(split):
                 where = f"{source}, row {number}"
                 record = {column_key(key): value for key, value in row.items()} if isinstance(row, dict) else {}
                 if not record or len(record) < len(row):
                     raise UserError(f"{where}: an example should be an object, whose keys differ in more than case.")
+                marked.add(SPLIT_NAMES.get(str(record.get("split")).strip().lower()))
+                if has_no_other and {"train"} < marked - {None}:
+                    raise UserError(f"{source} mixes splits in its column 'split'. Save a file for each split.")
                 yield where, record
 
     def listed_labels(self) -> list[str]:
@@ -105,10 +110,11 @@ class RecordReader:
         if not isinstance(document, dict):
             return document if isinstance(document, list) else [document]
         parts = {column_key(key): part for key, part in document.items()}
-        for shape in fitting_shapes(parts, self.task):
-            if shape.inputs and all(isinstance(parts.get(it), list) for it in (*shape.inputs, shape.output)):
-                return _rows_of_columns(parts, path)
         lists = [key for key, part in parts.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
+        for shape in fitting_shapes(parts, self.task) if path.suffix.lower() == ".json" else ():
+            has_columns = all(isinstance(parts[it], list) for it in parts.keys() & {*shape.inputs, shape.output})
+            if has_columns and shape.inputs and shape.inputs[0] not in lists:  # which would be a conversation's turns
+                return _rows_of_columns({key: part for key, part in parts.items() if not isinstance(part, dict)}, path)
         if isinstance(parts.get("instances"), list):  # Natural Instructions
             lists, self.is_published = ["instances"], True
         if len(lists) != 1 or fitting_shapes(parts, self.task):

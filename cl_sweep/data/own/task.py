@@ -11,7 +11,7 @@ from cl_sweep.config.stream import OwnTaskSettings
 from cl_sweep.console import counted
 from cl_sweep.data.own.answers import MAX_GUESSED_LABELS, Splits, as_normalized, letter_the_choices, settle_metric
 from cl_sweep.data.own.examples import example_of
-from cl_sweep.data.own.layout import EVALUATION_WORD, SPLIT_NAMES
+from cl_sweep.data.own.layout import EVALUATION_WORD
 from cl_sweep.data.own.records import RecordReader
 from cl_sweep.data.own.shapes import BOOKKEEPING, Shape, choose_shape, fitting_shapes
 from cl_sweep.data.tasks import Remarks, Selection, TextExample, TextTask, select_rows, set_aside, train_order
@@ -146,8 +146,6 @@ def _examples(reader: RecordReader, names: Iterable[str]) -> tuple[Splits, Shape
             remarks.note(f"leaves out {counted(left_out, 'row')} of {split} with no answer")
         if not rows:
             raise UserError(f"{reader.sources(split)[0]} has no examples with an answer. Add some, or remove it.")
-    if len(splits) == 1 and len({SPLIT_NAMES.get(it.strip().lower()) for it in unread.get("split", ())} - {None}) > 1:
-        raise UserError(f"{reader.sources(split)[0]} mixes splits in its column 'split'. Save a file for each split.")
     read = dict.fromkeys(column for keys, shape in shapes.items() for column in shape.columns if column in keys)
     remarks.note(f"reads {'/'.join(read)}" + (f" (not {', '.join(sorted(unread)[:20])})" if unread else ""))
     lost = sorted(column for column, values in unread.items() if not _is_bookkeeping(column, values))

@@ -26,7 +26,7 @@ class Method:
     needs_layers: ClassVar[bool] = False  # whole matrices, which a sharded run does not have
     restarts_adapter: ClassVar[bool] = False  # by `grow`, `reset` or `set_factors`
     compares_weights: ClassVar[bool] = False  # of different tasks, which cannot be combined with such a restart
-    weights_by_task: ClassVar[tuple[str, ...]] = ()  # those of `add_weights` of which each task trains only its row
+    weights_by_task: tuple[str, ...] = ()  # those of `add_weights` of which each task trains only its row
 
     # The run sets these two.
     memory: Memory = cast(Memory, NoMemory())

@@ -72,12 +72,13 @@ class Contest:
         found = {}
         for key, edge in winner.values.items():
             tried = [one.values[key] for one in self.candidates if type(one.values.get(key)) in (int, float)]
-            is_one_block = (key, edge) == ("lora.layers", 1)  # below which come shares of the depth
-            if type(edge) in (int, float) and not is_one_block and (step := step_beyond(edge, tried)):
+            if type(edge) in (int, float) and (step := step_beyond(edge, tried)):
                 # Only its type tells whether a key that was given whole numbers takes no others.
                 values = [step, round(step)] if type(edge) is int and round(step) not in (0, *tried) else [step]
                 if edge < 1 < step:  # a share, such as a decay, goes on toward 1
                     values.append(round(1 - (step_beyond(1 - edge, [1 - it for it in tried]) or 0), 12))
+                if key == "lora.layers":  # which counts blocks from 1 up, and is a share of the depth below
+                    values = [value for value in values if (value < 1) == (edge < 1)]
                 if allowed := [value for value in values if self._allows(_with(winner.choices, key, value))]:
                     found[key] = allowed[0]
         return found
