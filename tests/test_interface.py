@@ -4,11 +4,13 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import LEARNS, ROOT, advance_to, hash_of, plan, refusal, runner_for, write_plugin
+from helpers import LEARNS, ROOT, advance_to, hash_of, plan, refusal, runner_for, write, write_plugin
 from models import outputs_in_plain_peft
 from safetensors.torch import load
 
+import cl_sweep
 from cl_sweep.cli import main
+from cl_sweep.errors import UserError
 from cl_sweep.methods.ewc import Ewc
 from cl_sweep.methods.olora import OLora
 from cl_sweep.model.engines import sampler
@@ -415,3 +417,29 @@ def test_the_tutorials_method_reaches_a_table_and_is_none_at_strength_0(study, c
     assert none.adapter == without.adapter != lwf.adapter
     assert main(["tables", str(study.output_dir)]) == 0
     assert "My LwF [strength=1]" in capsys.readouterr().out
+
+
+def test_weights_by_task_that_the_method_does_not_add_are_refused_before_training(study, capsys, tmp_path):
+    assert study.main(*write_plugin(tmp_path, "class Mine(Method):\n    weights_by_task = ('keys',)")) == 1
+    assert "'keys' is none of them" in capsys.readouterr().err
+
+
+def test_a_run_is_not_loaded_with_a_router_that_has_been_edited(study, tmp_path):
+    code = "class Mine(Method):\n    def route_tokens(self, model, layer, x): return x[..., :1] * 0 + {}"
+    run = study.run(*write_plugin(tmp_path, code.format(1)), "stream.orders=[[mood]]", "train.epochs=1")
+    assert len(cl_sweep.load_model(run.path).generate(["Hi"], 2)) == 1
+    write_plugin(tmp_path, code.format(0.25))
+    [copy] = run.path.parent.glob("plugins/*")
+    with pytest.raises(UserError, match=f"has been edited.\n.* {copy} first on sys.path"):
+        cl_sweep.load_model(run.path)
+
+
+def test_a_loaded_model_has_the_room_for_answers_that_its_run_had(study, tmp_path):
+    write(tmp_path / "tasks" / "t.csv", "input,output\n" + "".join(f"{at},{at} {'word ' * 10}\n" for at in range(5)))
+    run = study.run("stream=files", f"stream.path={tmp_path / 'tasks'}", "method=none", "train.epochs=1")
+    limit = run.result["data"]["t"]["max_new_tokens"]
+    assert (
+        cl_sweep.load_model(run.path)._encoder.max_new_tokens
+        == limit
+        > run.result["identity"]["eval"]["max_new_tokens"]
+    )

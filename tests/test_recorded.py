@@ -113,6 +113,9 @@ def test_a_study_keeps_its_command_date_and_plugin_and_a_comment_changes_nothing
         ("log = Path('conf/data/table.txt'); log.write_text('log')", (), False),
         ("with Path('conf/data/table.txt').open(mode='w') as file: file.write('log')", (), False),
         ("torch.save(model.weights, 'conf/data/table.txt')", (), False),
+        ("path = 'conf/data/table.txt'; open(path)\n    def _log(self): path = 'log'; open(path, 'w')", (), True),
+        ("self._log(1, to='conf/data/table.txt')\n    def _log(self, text, to): open(to, 'a').write(text)", (), False),
+        ("data = Path('conf/data'); open(data / 'table.txt'); open(data / 'log.txt', 'w')", (), True),
         ("self.x = torch.load('conf/data/table.txt'); torch.save(self.x, 'copy.pt')", (), True),
     ],
 )
@@ -128,6 +131,25 @@ def test_a_file_that_a_plugin_reads_is_in_its_identity_and_one_that_it_writes_is
         hashes.add(runs[0].hash)
     assert len(hashes) == 1 + counts
     assert (b"22" in FrozenCode(runs, [tmp_path / "conf"], tmp_path).files.values()) == counts
+
+
+def test_data_above_a_plugin_counts_from_any_folder_and_so_does_which_file_holds_what(tmp_path):
+    line = "[open(Path(__file__).parent.parent / 'data' / name) for name in ('first.txt', 'later.txt')]"
+    write_plugin(tmp_path, f"{PLUGIN}    def begin_task(self, model, task):\n        {line}\n")
+    hashes = set()
+    for first, later in ("12", "21"):
+        write(tmp_path / "data" / "first.txt", first)
+        write(tmp_path / "data" / "later.txt", later)
+        hashes.add(plan("method=mine", config_dirs=[tmp_path / "conf"])[0].hash)
+    assert len(hashes) == 2
+
+
+def test_a_job_gets_no_script_that_would_hide_a_library(tmp_path):
+    write_plugin(tmp_path, PLUGIN)
+    for name in ("statistics", "my_plots"):
+        write(tmp_path / "conf" / f"{name}.py", "")
+    frozen = FrozenCode(plan("method=mine", config_dirs=[tmp_path / "conf"]), [tmp_path / "conf"], tmp_path)
+    assert {path.name for path in frozen.files if len(path.parts) == 1} == {"my_method.py", "my_plots.py"}
 
 
 def add_tags(path, name):

@@ -1,6 +1,7 @@
 """What a sweep shows of its runs, how it names them, and the grids that it refuses."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 from helpers import QUICK, plan, refusal, settings_of, write
@@ -8,8 +9,11 @@ from helpers import QUICK, plan, refusal, settings_of, write
 from cl_sweep.cli import main
 from cl_sweep.compose.composer import Composer
 from cl_sweep.compose.overrides import parse_axes
+from cl_sweep.errors import UserError
 from cl_sweep.store.differences import swept_values
 from cl_sweep.store.folder import readable_name
+from cl_sweep.sweep import launch, workers
+from cl_sweep.sweep.sbatch import Sbatch
 from cl_sweep.sweep.workers import local_places
 
 
@@ -120,3 +124,25 @@ def test_a_launcher_file_from_before_a_key_was_added_still_works(tmp_path):
 def test_cpu_workers_share_out_the_cores():
     places = local_places(settings_of("launcher.workers=2", "compute.threads=null"), runs=2)
     assert [place.threads for place in places] == [max(1, len(os.sched_getaffinity(0)) // 2)] * 2
+
+
+def test_gpus_are_dealt_out_for_the_run_that_needs_most(monkeypatch):
+    runs, given = plan("adapter=lora,full", "launcher.gpus=2", "launcher.devices=[0,1]"), []
+    monkeypatch.setattr(workers, "run_on_workers", lambda works, places, stop: given.extend(places))
+    workers.run_here([workers.Work(run, "") for run in runs], None)
+    assert [place.gpu for place in given] == ["0,1"]
+
+
+@pytest.mark.parametrize("sign", "%:")
+def test_an_output_folder_that_a_job_would_misread_is_refused(tmp_path, sign):
+    with pytest.raises(UserError, match=f"misread the {sign}"):
+        Sbatch(plan(f"output_dir={tmp_path}/12{sign}30"), [])
+
+
+def test_a_local_sweep_that_waits_follows_a_run_that_another_process_holds(study, monkeypatch):
+    [run], followed = plan(f"output_dir={study.output_dir}", "launcher.wait=true"), []
+    held = [SimpleNamespace(is_active=True, state="running")]
+    monkeypatch.setattr(launch, "statuses", lambda folders: [] if followed else held)
+    monkeypatch.setattr(launch, "follow", followed.extend)
+    monkeypatch.setattr(launch, "status_lines", lambda found, runs: [])
+    assert launch.conclude([run], None) == 0 and followed == [run.folder]

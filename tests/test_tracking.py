@@ -137,3 +137,13 @@ def test_no_fault_costs_a_run(study, monkeypatch, capsys, broken):
     monkeypatch.setattr(broken, fail)
     assert study.run("wandb.mode=offline").result["replay_passes"] > 0
     assert capsys.readouterr().out.count("W&B failed") == 1
+
+
+def test_neither_the_command_line_nor_the_environment_is_sent(study, monkeypatch):
+    setup = "launcher.setup=['export KEY=made_up_token']"
+    monkeypatch.setattr("sys.argv", ["cl-sweep", setup])
+    monkeypatch.setenv("SLURM_JWT", "made_up_token")
+    run = study.run("wandb.mode=offline", "method=none", "stream.orders=[[mood]]", "train.epochs=1", setup)
+    wandb.teardown()
+    sent = "".join(map(str, all_records(run)))
+    assert "stream_step" in sent and "made_up_token" not in sent

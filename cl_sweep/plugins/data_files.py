@@ -16,16 +16,20 @@ WRITING_MODE = re.compile(r"[wax][bt+]*")
 
 
 def data_files(source: Path, arguments: dict[str, Any]) -> list[Path]:
-    """A name is looked for beside the source, in the working folder, and in the folders that are named there."""
+    """A name is looked for beside the source, just above it, in the working folder, and in folders named there."""
     tree = parse_source(source)
     outputs = _outputs(tree)
     names = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     names |= {text for key, value in arguments.items() if key not in outputs for text in _texts(value)}
-    paths = [os.path.expanduser(name) for name in sorted(names - outputs) if not name.endswith(".py")]  # noqa: PTH111
+    paths = {name: os.path.expanduser(name) for name in sorted(names) if not name.endswith(".py")}  # noqa: PTH111
     # Unlike Path's, these tests take any text.
-    folders = [base / name for base in (source.parent, Path.cwd()) for name in ("", *paths)]
+    folders = [
+        base / name for base in (source.parent, Path.cwd(), source.parent.parent) for name in ("", *paths.values())
+    ]
     folders = list(filter(os.path.isdir, folders))
-    found = filter(os.path.isfile, (folder / name for name in paths for folder in folders))
+    found = filter(
+        os.path.isfile, (folder / paths[name] for name in paths if name not in outputs for folder in folders)
+    )
     return list(dict.fromkeys(Path(os.path.normpath(path)) for path in found))
 
 
@@ -39,15 +43,39 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _outputs(tree: ast.Module) -> set[str]:
     """The texts, variables and fields from which the path of a written file is made."""
-    words = {word for node in ast.walk(tree) if isinstance(node, ast.Call) for word in _words(_written_path(node))}
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    for function in functions:
+        _rename_locals(function)
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    words = {word for call in calls for word in _words(_written_path(call))}
     assignments = [
         (_words(node.targets[0] if isinstance(node, ast.Assign) else node.target), _words(node.value))
         for node in ast.walk(tree)
         if isinstance(node, ast.Assign | ast.AnnAssign)
     ]
+    assignments += [pair for function in functions for call in calls for pair in _arguments(function, call)]
     while more := {word for target, value in assignments if target & words for word in value} - words:
         words |= more
     return words
+
+
+def _rename_locals(function: ast.FunctionDef) -> None:
+    """So that one function's `path` is not taken for another's."""
+    parameters = [node for node in ast.walk(function) if isinstance(node, ast.arg) and node.arg != "self"]
+    names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
+    own = {node.arg for node in parameters} | {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    for parameter in parameters:
+        parameter.arg = f"{function.lineno}:{parameter.arg}"
+    for name in names:
+        name.id = f"{function.lineno}:{name.id}" if name.id in own else name.id
+
+
+def _arguments(function: ast.FunctionDef, call: ast.Call) -> Iterator[tuple[set[str], set[str]]]:
+    """A call of one of the module's own functions assigns to its parameters."""
+    if ast.unparse(call.func).rpartition(".")[2] == function.name:
+        parameters = {it.arg.rpartition(":")[2]: it.arg for it in function.args.args if it.arg != "self"}
+        given = dict(zip(parameters, call.args, strict=False)) | {str(it.arg): it.value for it in call.keywords}
+        yield from (({parameters[name]}, _words(given[name])) for name in parameters.keys() & given.keys())
 
 
 def _written_path(call: ast.Call) -> ast.AST | None:

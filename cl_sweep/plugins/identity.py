@@ -72,12 +72,17 @@ def _parts(value: Any) -> Iterator[Part]:
         yield from _parts(item)
 
 
-def _plugin(part: Part, settings: RunSettings) -> Plugin:
+def plugin_files(target: str) -> dict[Path, Path]:
     """Of an installed package, only the module that defines the target counts."""
-    files, located = dict(sorted(own_files(part["_target_"]).items())), locate(part["_target_"])
+    files, located = dict(sorted(own_files(target).items())), locate(target)
     source = Path(inspect.getfile(located))
     if source not in files.values() and not is_built_in(located):
         files[Path(*located.__module__.split(".")).with_suffix(source.suffix)] = source
+    return files
+
+
+def _plugin(part: Part, settings: RunSettings) -> Plugin:
+    files = plugin_files(part["_target_"])
     code, contents = code_checksum(files.values()), {place: path.read_bytes() for place, path in files.items()}
     folder = Path("plugins", code[:HASH_LENGTH])
     # Runs are named by these bytes. The study's first checksum of this code stands, whatever its comments now.
@@ -85,7 +90,8 @@ def _plugin(part: Part, settings: RunSettings) -> Plugin:
     contents[Path("checksum.json")] = json.dumps({"checksum": checksum}).encode()
 
     data = {place: data_files(path, part) for place, path in files.items()}
-    if of_data := sorted({file_digest(path, settings.data.cache) for paths in data.values() for path in paths}):
+    named = {(path.name, file_digest(path, settings.data.cache)) for paths in data.values() for path in paths}
+    if of_data := [content for _, content in sorted(named)]:
         checksum, code = (_sha256(map(str.encode, [own, *of_data])) for own in (checksum, code))
     beside = {
         place.parent / path.relative_to(files[place].parent): path

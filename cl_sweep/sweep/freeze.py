@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from cl_sweep.compose.files import CONF
@@ -40,5 +41,9 @@ def _modules_beside(targets: set[str], config_dirs: Sequence[Path]) -> dict[Path
         packages = {target.partition(".")[0] for target in targets}
         packages |= {path.parent.name for path in folder.glob("*/__init__.py")}
         for path in (*folder.glob("*.py"), *(path for name in packages for path in (folder / name).rglob("*.py"))):
-            paths.setdefault(path.relative_to(folder), path)
+            # A job looks in the copy first, so a script such as statistics.py would hide a library there.
+            place = path.relative_to(folder)
+            found = PathFinder.find_spec(place.parts[0].removesuffix(".py"))
+            if not (found and found.origin) or Path(found.origin).resolve().is_relative_to(folder.resolve()):
+                paths.setdefault(place, path)
     return paths

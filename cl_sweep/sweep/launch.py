@@ -113,9 +113,10 @@ def conclude(runs: Sequence[PlannedRun], sbatch: Sbatch | None) -> int:
     if sbatch and not sbatch.launcher.wait:
         log.info("To see where things stand: python -m cl_sweep status %s", studies)
         return 0
-    if sbatch:
-        follow(titles(runs))
     found = statuses([run.folder for run in runs])
+    if runs[0].settings.launcher.wait and any(status.is_active for status in found):  # in a job, or another process
+        follow(titles(runs))
+        found = statuses([run.folder for run in runs])
     log.info("\n%s", "\n".join(status_lines(found, runs)))
     if any(status.state == "finished" for status in found):
         log.info("For the tables: python -m cl_sweep tables %s", studies)

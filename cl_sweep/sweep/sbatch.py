@@ -89,8 +89,8 @@ class Sbatch:
 
     def __init__(self, runs: Sequence[PlannedRun], config_dirs: Sequence[Path]) -> None:
         settings = runs[0].settings
-        if "%" in str(settings.output_dir):
-            raise UserError(f"SLURM reads the % in output_dir={settings.output_dir} as a pattern. Choose another.")
+        for sign in {"%", ":"} & {*str(settings.output_dir)}:  # a pattern to SLURM, and a separator in PYTHONPATH
+            raise UserError(f"A job would misread the {sign} in output_dir={settings.output_dir}. Choose another.")
         self.launcher, self.folder = settings.launcher, settings.output_dir / ".slurm"
         self.code = FrozenCode(runs, config_dirs, self.folder / "code")
         self.options = {"job-name": f"cl_sweep-{slug(settings.study)}"} | job_options(self.launcher)

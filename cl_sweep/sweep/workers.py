@@ -33,8 +33,9 @@ class Work:
 
     def waits_for(self, other: "Work") -> bool:
         if other.first_task_of:
-            return not self.first_task_of and any(run is self.run for run in other.first_task_of)
-        return not self.first_task_of and self.run.reference is other.run
+            return not self.first_task_of and any(run.folder == self.run.folder for run in other.first_task_of)
+        reference = self.run.reference
+        return not self.first_task_of and reference is not None and reference.folder == other.run.folder
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def shared_first_tasks(works: Sequence[Work]) -> list[Work]:
 
 
 def run_here(works: Sequence[Work], stop: StopRequest) -> None:
-    settings, first_tasks = works[0].run.settings, shared_first_tasks(works)
+    settings = max((work.run.settings for work in works), key=lambda it: it.shards)
+    first_tasks = shared_first_tasks(works)
     if places := local_places(settings, len(works)):
         log.info("Up to %d runs at once: %s.", len(places), ", ".join(place.name for place in places))
         run_on_workers([*first_tasks, *works], places[: len(works)], stop)

@@ -109,7 +109,10 @@ def _check_unchanged(run: PlannedRun) -> None:
         raise UserError(f"The model in {run.model_folder} has changed since this run was planned. Start it again.")
     now = code_of(run.settings)
     if {plugin.code for plugin in now.plugins} != set(run.plugin_code.values()):
-        raise UserError("A plug-in's source or data has changed since this run was planned. Start it again.")
+        raise UserError(
+            "A plug-in's source or data has changed since this run was planned. Start it again.\n"
+            "A job finds data only beside or below the plug-in, in the working folder, or by an absolute path."
+        )
     if now.method.get("edited") != run.identity["method"].get("edited"):
         raise UserError("The method's source has changed since this run was planned. Start it again.")
 

@@ -53,6 +53,7 @@ def describe_tasks(tasks: list[TextTask], runner: Runner) -> dict[str, Any]:
             "train": len(encoded.train),
             "heldout": len(encoded.holdout),
             "scored": len(encoded.scored),
+            "max_new_tokens": max(example.max_new_tokens for example in encoded.scored),
             "cut_train": sum(example.tokens_cut > 0 for example in encoded.train),
             "cut_scored": sum(example.tokens_cut > 0 for example in encoded.scored),
             "scored_in_train": task.scored_in_train,
@@ -91,7 +92,7 @@ def make_result(
 ) -> dict[str, Any]:
     """`of_data` holds the warnings about the tasks."""
     settings, record, adapter = run.settings, runner.record, runner.learner.adapter
-    of_other_tasks = [adapter.extra[name][1:] for method in runner.methods for name in method.weights_by_task]
+    of_other_tasks = [adapter.extra[name][1:] for name in runner.method.weights_by_task]
     count = len(settings.tasks)
     scores = [row[:count] for row in record.scores]
     zero_shot = [record.zero_shot[column] for column in range(count)] if settings.eval.matrix == "all" else None
@@ -144,6 +145,7 @@ def make_result(
             "command": run.command,
             "date": now(),
             "plugin_code": run.plugin_code,
+            "plugin_copies": sorted({place.parts[1] for place in run.plugin_copies}),
             "model_path": settings.model.path,
             "lora_targets": adapter.targets,
             "model_revision": run.model_revision,

@@ -78,7 +78,8 @@ class Tracker:
             reinit="create_new",
             config={key: value for key, value in planned.resolved.items() if key != "launcher"},
             dir=planned.folder.path,
-            settings=wandb.Settings(silent=True, console="off", init_timeout=START_SECONDS),
+            # Its metadata would hold the command line and SLURM's variables, and either may have a token.
+            settings=wandb.Settings(silent=True, console="off", x_disable_meta=True, init_timeout=START_SECONDS),
         )
         # W&B's own step starts again when an offline run resumes.
         self.run.define_metric("*", step_metric="stream_step")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,11 @@ from cl_sweep.model.full import FullAdapter
 from cl_sweep.model.learner import Learner
 from cl_sweep.model.loading import load_backbone, load_tokenizer
 from cl_sweep.model.lora_adapter import ROUTED_FILE, LoraAdapter
+from cl_sweep.plugins.identity import plugin_files
+from cl_sweep.plugins.sources import code_checksum
 from cl_sweep.plugins.strategy import Strategy
 from cl_sweep.store.folder import RunFolder
+from cl_sweep.store.identity import HASH_LENGTH
 from cl_sweep.train.build import encoder_for
 from cl_sweep.train.router import install_router
 
@@ -43,11 +47,13 @@ class TrainedModel:
             adapter = LoraAdapter(backbone, lora, 0, kind)
         compute = ComputeSettings(device=device)
         self._learner = Learner(adapter, tokenizer, TrainSettings(**identity["train"] | {"epochs": 1}), compute)
-        limits = identity["data"]["max_input_tokens"], identity["eval"]["max_new_tokens"]
+        fitted = [facts.get("max_new_tokens", 0) for facts in result["data"].values()]
+        limits = identity["data"]["max_input_tokens"], max(identity["eval"]["max_new_tokens"], *fitted)
         self._encoder = encoder_for(backbone.config, tokenizer, *limits, identity["model"]["chat_template"])
         if identity["model"].get("own_turn_end"):  # or else the run was trained to end with eos
             self._learner.stop_token = self._encoder.stop_token
         if (adapter_folder / ROUTED_FILE).is_file():
+            _check_plugins(result, folder.path.parent)
             own = {key: identity["method"].get(key) for key in ("name", "algorithm", "memory")}
             method = Strategy(MethodSettings(**own), ScheduleSettings()).method
             install_router(method, Model(self._learner, self._encoder), adapter, result["seed"], len(result["stages"]))
@@ -66,6 +72,20 @@ class TrainedModel:
             with self._learner.kernels():
                 outputs.update(zip(rows, self._learner.generate([examples[row] for row in rows]), strict=True))
         return [outputs[row] for row in range(len(examples))]
+
+
+def _check_plugins(result: dict[str, Any], study: Path) -> None:
+    """A router is code, and an edited one would give other outputs. The study's copy is never run unasked."""
+    method, copies = result["identity"]["method"], result["provenance"].get("plugin_copies")
+    for target in (it for it in method.get("plugins", ()) if copies and it in str(method["algorithm"])):
+        with suppress(UserError):  # it cannot be imported
+            if code_checksum(plugin_files(target).values())[:HASH_LENGTH] in copies:
+                continue
+        folders = " and ".join(str(study / "plugins" / name) for name in copies)
+        raise UserError(
+            f"This run needs {target} as it was then, which is missing or has been edited.\n"
+            f"In a new process, put its config folder or the copy in {folders} first on sys.path."
+        )
 
 
 def _adapter_folder(folder: RunFolder, tasks: list[str], task: str | None) -> Path:
