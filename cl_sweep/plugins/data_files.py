@@ -12,20 +12,20 @@ from cl_sweep.plugins.sources import parse_source
 WRITES_ITSELF = ("write_text", "write_bytes", "touch")  # of a path
 WRITES_ITS_FIRST_ARGUMENT = re.compile(r"save\w*|to_(csv|json|parquet|pickle)|\w*FileHandler")
 WRITES_ITS_SECOND_ARGUMENT = ("torch.save", "save_file", "safetensors.torch.save_file")
+LOOKS_ABOVE = re.compile(r"\.parent\.parent\b|\.parents\[1\]")  # its own folder
 WRITING_MODE = re.compile(r"[wax][bt+]*")
 
 
 def data_files(source: Path, arguments: dict[str, Any]) -> list[Path]:
-    """A name is looked for beside the source, just above it, in the working folder, and in folders named there."""
+    """A name is looked for beside the source, in the working folder, and in the folders that are named there."""
     tree = parse_source(source)
     outputs = _outputs(tree)
     names = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     names |= {text for key, value in arguments.items() if key not in outputs for text in _texts(value)}
     paths = {name: os.path.expanduser(name) for name in sorted(names) if not name.endswith(".py")}  # noqa: PTH111
+    above = [source.parent.parent] if LOOKS_ABOVE.search(ast.unparse(tree)) else []
+    folders = [base / name for base in (source.parent, Path.cwd(), *above) for name in ("", *paths.values())]
     # Unlike Path's, these tests take any text.
-    folders = [
-        base / name for base in (source.parent, Path.cwd(), source.parent.parent) for name in ("", *paths.values())
-    ]
     folders = list(filter(os.path.isdir, folders))
     found = filter(
         os.path.isfile, (folder / paths[name] for name in paths if name not in outputs for folder in folders)
