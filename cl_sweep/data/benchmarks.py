@@ -9,7 +9,7 @@ from typing import Any
 from cl_sweep.config.run import RunSettings
 from cl_sweep.data import demo
 from cl_sweep.data.download import fetch
-from cl_sweep.data.tasks import Selection, TextExample, TextTask, select_rows, set_aside, train_order
+from cl_sweep.data.tasks import Selection, TextExample, TextTask, holdout_with_copies, select_rows
 from cl_sweep.metrics.registry import normalized
 from cl_sweep.seeds import derive_seed
 
@@ -51,9 +51,8 @@ def load(settings: RunSettings, name: str) -> TextTask:
     if source == "trace":  # a prompt ends in its own cue, and code has to keep its last lines
         metric = CATALOGUE[source][name]["metric"]
         task = replace(task, metric=metric, template="bare", cut="left", is_whole_prompt=True)
-    selection, holdout = Selection.of(settings, name), None
-    if source in REPEAT_INPUTS and 0 < selection.holdout < len(train):
-        holdout = set_aside(train, train_order(name, len(train))[::-1], selection.holdout)[0]
+    selection = Selection.of(settings, name)
+    holdout = holdout_with_copies(name, train, selection.holdout)[0] if source in REPEAT_INPUTS else None
     task = select_rows(task, train, scored, selection, holdout)
     answers = labels or [row.references[0] for row in (*task.train, *task.scored)]
     return replace(task, metric=normalized(task.metric, settings.eval.normalize, answers))

@@ -103,6 +103,13 @@ def set_aside(rows: Sequence[TextExample], order: list[int], size: int) -> tuple
     return aside, aside != set(order[:size])
 
 
+def holdout_with_copies(name: str, train: Sequence[TextExample], size: int) -> tuple[set[int] | None, bool]:
+    """As `set_aside`, for the holdout. None leaves it to `select_rows`, which also refuses one that is too large."""
+    if not 0 < size < len(train):
+        return None, False
+    return set_aside(train, train_order(name, len(train))[::-1], size)
+
+
 def select_rows(
     task: TextTask,
     train: Sequence[TextExample],

@@ -37,8 +37,9 @@ class Ewc(Method):
             if self.strength is None:
                 before, self.total = self.total, STIFFNESS / (task.train.lr * task.steps) ** 2
                 fisher = (fisher / fisher.sum()).nan_to_num(0.0) * self.total
-                for part in ("fisher", "floor") if before else ():
-                    self.parabola[part] *= self.total / before
+                if before:
+                    self.parabola["fisher"] *= self.total / before
+                    self.parabola["floor"] *= self.total / before
             self.add_task(fisher, model.weights.detach().clone())
 
     def add_task(self, fisher: Tensor, weights: Tensor) -> None:

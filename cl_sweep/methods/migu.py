@@ -38,7 +38,9 @@ class Migu(Method):
 
     def edit_gradient(self, model: Model, gradient: Tensor) -> None:
         """Here, the gradient also holds that of another method's penalty."""
-        for layer, sums in zip(model.layers(gradient), self.magnitudes, strict=True) if self.magnitudes else ():
+        if not self.magnitudes:
+            return
+        for layer, sums in zip(model.layers(gradient), self.magnitudes, strict=True):
             for matrix, of_rows in zip(layer.matrices, sums, strict=True):
                 matrix.mul_(self.kept_rows(of_rows)[:, None])
 

@@ -53,7 +53,9 @@ def _outputs(tree: ast.Module) -> set[str]:
         for node in ast.walk(tree)
         if isinstance(node, ast.Assign | ast.AnnAssign)
     ]
-    assignments += [pair for function in functions for call in calls for pair in _arguments(function, call)]
+    for call in calls:
+        called = ast.unparse(call.func).rpartition(".")[2]
+        assignments += [pair for it in functions if it.name == called for pair in _arguments(it, call)]
     while more := {word for target, value in assignments if target & words for word in value} - words:
         words |= more
     return words
@@ -72,10 +74,9 @@ def _rename_locals(function: ast.FunctionDef) -> None:
 
 def _arguments(function: ast.FunctionDef, call: ast.Call) -> Iterator[tuple[set[str], set[str]]]:
     """A call of one of the module's own functions assigns to its parameters."""
-    if ast.unparse(call.func).rpartition(".")[2] == function.name:
-        parameters = {it.arg.rpartition(":")[2]: it.arg for it in function.args.args if it.arg != "self"}
-        given = dict(zip(parameters, call.args, strict=False)) | {str(it.arg): it.value for it in call.keywords}
-        yield from (({parameters[name]}, _words(given[name])) for name in parameters.keys() & given.keys())
+    parameters = {it.arg.rpartition(":")[2]: it.arg for it in function.args.args if it.arg != "self"}
+    given = dict(zip(parameters, call.args, strict=False)) | {str(it.arg): it.value for it in call.keywords}
+    yield from (({parameters[name]}, _words(given[name])) for name in parameters.keys() & given.keys())
 
 
 def _written_path(call: ast.Call) -> ast.AST | None:

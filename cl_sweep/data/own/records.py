@@ -48,15 +48,16 @@ class RecordReader:
 
     def records(self, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
         has_no_other = [*(self.task.splits or self.task.files)] == ["train"]  # so some rows are set aside at random
-        marked: set[str | None] = set()
+        marked: set[str] = set()
         for source in self.sources(split):
             for number, row in self._file(source) if isinstance(source, Path) else self._dataset(split):
                 where = f"{source}, row {number}"
                 record = {column_key(key): value for key, value in row.items()} if isinstance(row, dict) else {}
                 if not record or len(record) < len(row):
                     raise UserError(f"{where}: an example should be an object, whose keys differ in more than case.")
-                marked.add(SPLIT_NAMES.get(str(record.get("split")).strip().lower()))
-                if has_no_other and {"train"} < marked - {None}:
+                if has_no_other and (own := SPLIT_NAMES.get(str(record.get("split")).strip().lower())):
+                    marked.add(own)
+                if {"train"} < marked:
                     raise UserError(f"{source} mixes splits in its column 'split'. Save a file for each split.")
                 yield where, record
 

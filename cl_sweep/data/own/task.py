@@ -14,7 +14,7 @@ from cl_sweep.data.own.examples import example_of
 from cl_sweep.data.own.layout import EVALUATION_WORD
 from cl_sweep.data.own.records import RecordReader
 from cl_sweep.data.own.shapes import BOOKKEEPING, Shape, choose_shape, fitting_shapes
-from cl_sweep.data.tasks import Remarks, Selection, TextExample, TextTask, select_rows, set_aside, train_order
+from cl_sweep.data.tasks import Remarks, Selection, TextExample, TextTask, holdout_with_copies, select_rows, set_aside
 from cl_sweep.errors import UserError
 from cl_sweep.metrics.registry import PERPLEXITY, VERSIONS, normalized
 from cl_sweep.seeds import shuffled
@@ -63,10 +63,8 @@ def read_task(
         remarks.note(f"has no file to score on, so a seeded split sets aside {len(aside)} of its {len(train)} rows")
         scored, train = [train[at] for at in sorted(aside)], [row for at, row in enumerate(train) if at not in aside]
         reading += [sorted(aside)] if is_regrouped else []
-    holdout = None
-    if 0 < selection.holdout < len(train):
-        holdout, is_regrouped = set_aside(train, train_order(name, len(train))[::-1], selection.holdout)
-        reading += [sorted(holdout)] if is_regrouped else []
+    holdout, is_regrouped = holdout_with_copies(name, train, selection.holdout)
+    reading += [sorted(holdout)] if holdout and is_regrouped else []
     reading += [VERSIONS[metric]] if metric in VERSIONS else []
     if (scored_by := as_normalized(metric, normalize, splits)) != normalized(metric, normalize):
         remarks.note("keeps its punctuation in exact match, since that tells its answers apart")

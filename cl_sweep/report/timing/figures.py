@@ -87,11 +87,5 @@ def lambda_figure(runs: pd.DataFrame, looks: Looks) -> Iterator[Drawn]:
     points = runs.assign(series=series, at=lambdas, x=lambdas, y=runs["op"])
     if lambdas.notna().any():
         points = points[lambdas.notna() | runs["method"].isin([BASELINE, GATE])]
-        yield chart(
-            "lambda",
-            "OP by cue and λ",
-            points.sort_values("x", kind="stable", na_position="first"),
-            looks,
-            xlabel="λ",
-            ylabel="OP",
-        )
+        points = points.sort_values("x", kind="stable", na_position="first")
+        yield chart("lambda", "OP by cue and λ", points, looks, xlabel="λ", ylabel="OP")
