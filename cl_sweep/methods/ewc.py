@@ -7,7 +7,7 @@ parabolas is one parabola, so a step costs the same after fourteen tasks as afte
 
 Departure: the Fisher of a task that is learned by heart is near 0, so no one strength suits all tasks. Without a
 `strength`, each F_t is scaled to a sum of STIFFNESS / reach², where reach = lr × steps is as far as Adam can carry a
-weight in the present task. A number is the paper's λ, on the Fisher as it is.
+weight in the present task. A number is the paper's λ, on the Fisher as it is. Mammoth's values do not carry over.
 """
 
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """FOREVER: Feng et al., arXiv 2601.03938. Its file adds the clock that times the passes, a closing pass, and a new
-optimiser and learning-rate schedule after each pass.
+optimiser and learning-rate schedule after each pass. Its `days` and `replay.closing` replace the run's ladder and
+closing pass. The closing pass and the restart follow a third party's audit of the authors' code:
+github.com/danionici-creator/pilot2-model-clock-audit.
 
 In a replay pass, and only there, the adapter is held near θ_prev, where the previous task left it:
 
