@@ -7,6 +7,7 @@ from helpers import Study, write_plugin
 
 from cl_sweep.methods.olora import OLora
 
+TWO_TASKS = "stream.orders=[[animal,place]]"
 # A class, and whether it can reuse a plain first task.
 CASES = {
     "acts late": (
@@ -79,13 +80,13 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def baseline_alone(tmp_path_factory):
-    return Study(tmp_path_factory.mktemp("alone")).run("method=baseline")
+    return Study(tmp_path_factory.mktemp("alone")).run("method=baseline", TWO_TASKS)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_plugin_neither_changes_another_run_nor_is_changed_by_it(study, tmp_path, baseline_alone, case):
     code, can_reuse = CASES[case]
-    mine = write_plugin(tmp_path, code)
+    mine = *write_plugin(tmp_path, code), TWO_TASKS
     alone = study.run(*mine, "study=alone")
     assert not (alone.path.parent / ".first_tasks").exists()
     shutil.copytree(baseline_alone.path.parent / ".first_tasks", study.output_dir / "default" / ".first_tasks")
@@ -103,8 +104,8 @@ def test_a_plugin_neither_changes_another_run_nor_is_changed_by_it(study, tmp_pa
     ],
 )
 def test_a_built_in_method_offers_its_first_task_only_if_that_was_plain(study, baseline_alone, first, is_offered):
-    study.run(*first.split())
-    baseline = study.run("method=baseline")
+    study.run(*first.split(), TWO_TASKS)
+    baseline = study.run("method=baseline", TWO_TASKS)
     assert baseline.essence() == baseline_alone.essence() and baseline.reused == is_offered
 
 

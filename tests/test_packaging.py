@@ -25,18 +25,7 @@ def test_an_installed_copy_runs_a_sweep_and_prints_its_tables(tmp_path):
     )
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", project)
     [requirement] = (tmp_path / "dist").glob("*.whl")
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-index",
-        "--no-deps",
-        "--no-build-isolation",
-        "--target",
-        site,
-        requirement,
-    )
+    call(sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--target", site, requirement)
     assert {path.name for path in site.iterdir() if not path.name.endswith(".dist-info")} == {"bin", "cl_sweep"}
 
     empty.mkdir()

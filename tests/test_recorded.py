@@ -152,6 +152,18 @@ def test_a_job_gets_no_script_that_would_hide_a_library(tmp_path):
     assert {path.name for path in frozen.files if len(path.parts) == 1} == {"my_method.py", "my_plots.py"}
 
 
+def test_each_use_of_one_class_has_its_data_in_the_identity(tmp_path):
+    write_plugin(tmp_path, f"{PLUGIN}    table: str = ''\n")
+    for name in "ab":
+        text = f"name: {name}\n_target_: my_method.Mine\ntable: {write(tmp_path / f'{name}.txt', name)}"
+        write(tmp_path / "conf" / "method" / f"{name}.yaml", text)
+    hashes = set()
+    for name in "aab":
+        write(tmp_path / f"{name}.txt", "more" * len(hashes))
+        hashes.add(plan("method=a+b", config_dirs=[tmp_path / "conf"])[0].hash)
+    assert len(hashes) == 3
+
+
 def add_tags(path, name):
     for number in range(15):
         RunFolder(path).add_tags([f"{name}{number}"])

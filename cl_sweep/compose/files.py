@@ -51,7 +51,7 @@ class ConfigFiles:
                 sys.path.append(str(folder))  # for the modules that its files name by `_target_`
         self.primary = self._find(config_name) if config_name else CONF / "config.yaml"
         with explained():
-            self.main: Any = OmegaConf.to_container(OmegaConf.load(self.primary))
+            self.main: Any = OmegaConf.to_container(OmegaConf.load(self.primary)) if config_name else _our_config()
         if not isinstance(self.main, dict):
             raise UserError(f"{self.primary} should hold keys, and not a list.")
         self.is_composed = "defaults" not in self.main  # as what --cfg job prints

@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 
 from cl_sweep.errors import UserError, first_line
 
+PARSER = OverridesParser.create()
 # Every combination is composed and validated before any starts, which takes minutes at this size.
 MAX_COMBINATIONS = 10_000
 SPLIT_THE_GRID = "Take fewer values, or start the grid in parts; they can share a study."
@@ -68,7 +69,7 @@ def parse_axis(argument: str, options: Callable[[str], list[str]]) -> list[Choic
         pieces = [text] if key.startswith(NEVER_SWEPT) or "${" in text else text.split(",")
         text = ",".join(map(quoted, pieces))
     try:
-        override = OverridesParser.create().parse_override(f"{_ascii_key(key)}={text}")
+        override = PARSER.parse_override(f"{_ascii_key(key)}={text}")
         if not override.is_sweep_override():
             return [Choice(prefix, key, override.get_value_element_as_str(), override.value())]
         if isinstance(glob := override.value(), Glob):

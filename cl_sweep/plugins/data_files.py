@@ -16,12 +16,12 @@ LOOKS_ABOVE = re.compile(r"\.parent\.parent\b|\.parents\[1\]")  # its own folder
 WRITING_MODE = re.compile(r"[wax][bt+]*")
 
 
-def data_files(source: Path, arguments: dict[str, Any]) -> list[Path]:
+def data_files(source: Path, uses: list[dict[str, Any]]) -> list[Path]:
     """A name is looked for beside the source, in the working folder, and in the folders that are named there."""
     tree = parse_source(source)
     outputs = _outputs(tree)
     names = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    names |= {text for key, value in arguments.items() if key not in outputs for text in _texts(value)}
+    names |= {text for use in uses for key, value in use.items() if key not in outputs for text in _texts(value)}
     paths = {name: os.path.expanduser(name) for name in sorted(names) if not name.endswith(".py")}  # noqa: PTH111
     above = [source.parent.parent] if LOOKS_ABOVE.search(ast.unparse(tree)) else []
     folders = [base / name for base in (source.parent, Path.cwd(), *above) for name in ("", *paths.values())]

@@ -45,9 +45,10 @@ class Code:
 
 
 def code_of(settings: RunSettings) -> Code:
-    parts = {part["_target_"]: part for part in _parts([settings.method.algorithm, settings.schedule.algorithm])}
-    classes = {Method, *(base for target in parts for base in getattr(locate(target), "__mro__", ()))}
-    plugins = {target: _plugin(part, settings) for target, part in parts.items() if not target.startswith("cl_sweep.")}
+    parts = list(_parts([settings.method.algorithm, settings.schedule.algorithm]))
+    targets = dict.fromkeys(part["_target_"] for part in parts)
+    classes = {Method, *(base for target in targets for base in getattr(locate(target), "__mro__", ()))}
+    plugins = {target: _plugin(target, parts, settings) for target in targets if not target.startswith("cl_sweep.")}
     imported = [name for target in plugins for path in own_files(target).values() for name in imports_of(path, "")]
     versioned = [cls for cls in classes if is_built_in(cls) or issubclass(cls, Method)]
     method = {
@@ -57,7 +58,7 @@ def code_of(settings: RunSettings) -> Code:
     }
     tasks = settings.stream.tasks
     names = {tasks[task].metric for task in (*settings.tasks, *settings.held_out) if task in tasks}
-    metrics = {name: _plugin({"_target_": name}, settings) for name in sorted(filter(None, names)) if is_own(name)}
+    metrics = {name: _plugin(name, [], settings) for name in sorted(filter(None, names)) if is_own(name)}
     return Code(
         {key: value for key, value in method.items() if value},
         {name: metric.checksum for name, metric in metrics.items()},
@@ -81,15 +82,15 @@ def plugin_files(target: str) -> dict[Path, Path]:
     return files
 
 
-def _plugin(part: Part, settings: RunSettings) -> Plugin:
-    files = plugin_files(part["_target_"])
+def _plugin(target: str, parts: list[Part], settings: RunSettings) -> Plugin:
+    files, uses = plugin_files(target), [part for part in parts if part["_target_"] == target]
     code, contents = code_checksum(files.values()), {place: path.read_bytes() for place, path in files.items()}
     folder = Path("plugins", code[:HASH_LENGTH])
     # Runs are named by these bytes. The study's first checksum of this code stands, whatever its comments now.
     checksum = read_note(settings.study_dir / folder / "checksum.json").get("checksum") or _sha256(contents.values())
     contents[Path("checksum.json")] = json.dumps({"checksum": checksum}).encode()
 
-    data = {place: data_files(path, part) for place, path in files.items()}
+    data = {place: data_files(path, uses) for place, path in files.items()}
     named = {(path.name, file_digest(path, settings.data.cache)) for paths in data.values() for path in paths}
     if of_data := [content for _, content in sorted(named)]:
         checksum, code = (_sha256(map(str.encode, [own, *of_data])) for own in (checksum, code))

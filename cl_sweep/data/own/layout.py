@@ -1,4 +1,4 @@
-"""Which files in a folder make up which task. docs/data.md lists the layouts."""
+"""Which files in a folder make up which task."""
 
 import re
 import unicodedata
