@@ -1,20 +1,15 @@
-import copy
 import gc
 import os
 import sys
 from contextlib import nullcontext
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 from helpers import Study, settings_of
-from hydra import compose
 from hypothesis import settings
+from shortcuts import shortcuts
 
 from benchmarks.simulated import simulated_gpu
-from cl_sweep.compose.composer import Composer
-from cl_sweep.compose.files import ConfigFiles
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 
@@ -40,40 +35,8 @@ def isolated_environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compose_the_same_files_once():
-    """Hydra takes half a second for each choice of groups."""
-    start, merged = Composer.__init__, {}
-
-    def start_with_what_is_known(composer, config_dirs=(), config_name=None, command=""):
-        start(composer, config_dirs, config_name, command)
-        files = [
-            path for folder in composer.files.folders for path in folder.rglob("*") if path.suffix in (".py", ".yaml")
-        ]
-        if not config_name:
-            composer._merged = merged.setdefault((Path.cwd(), *((path, path.read_bytes()) for path in files)), {})
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Composer, "__init__", start_with_what_is_known)
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def compose_the_same_yaml_once():
-    """Many plug-ins differ only in their code and their folder, of which Hydra knows nothing."""
-    merge, known = ConfigFiles.merge, {}
-
-    def merge_with_what_is_known(files, groups):
-        texts = [(path.relative_to(it), path.read_bytes()) for it in files.folders for path in it.rglob("*.yaml")]
-
-        def compose_once(*arguments, **options):
-            if (key := repr([Path.cwd(), files.main, texts, arguments])) not in known:
-                known[key] = compose(*arguments, **options)
-            return copy.deepcopy(known[key])
-
-        with mock.patch("cl_sweep.compose.files.compose", compose_once if texts else compose):
-            return merge(files, groups)
-
-    with mock.patch.object(ConfigFiles, "merge", merge_with_what_is_known):
+def repeat_no_slow_step():
+    with shortcuts():
         yield
 
 
