@@ -1,4 +1,8 @@
-"""A clock with a budget: its passes come at even steps of drift, where the doubling ladder spends them early."""
+"""A clock with a budget: its passes come at even steps of drift, where the doubling ladder spends them early.
+
+Pass j of n comes at j / (n + 1) of the drift expected from the last task, or at j / n with `last=at_end`. At the
+latest, it comes where `uniform` would make its next one, or half a gap before the task's end.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal

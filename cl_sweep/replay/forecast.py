@@ -1,4 +1,9 @@
-"""Replay timed by a forecast of old-task loss, which is learned from how earlier forecasts turned out."""
+"""Replay timed by a forecast of old-task loss, which is learned from how earlier forecasts turned out.
+
+The probes are read every `probe.interval` steps and around each pass. `forgetting` is the rise of their loss over the
+next interval, and `recovery` the loss that a pass wins back. A pass is made when the forecast ranks high enough among
+earlier ones to meet every deadline. With `earlier=0 later=0`, no forecast steers the readings.
+"""
 
 import math
 from dataclasses import dataclass, field
