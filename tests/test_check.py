@@ -13,14 +13,7 @@ BRIEF = (
     "train.epochs=1",
     "memory.fraction=0.4",
 )
-# Two epochs of two steps.
-SHORT = ("data.max_input_tokens=8", "train.limit=8", "eval.limit=1", "data.holdout=8", "memory.fraction=0.4")
-SHORTER = {
-    "aim_merging": "method.task_steps=1 method.memory_steps=1",
-    "recurrent_kif": "method.task_steps=2 method.memory_steps=1",
-    "sapt": "method.input_characters=20",
-    "ssr": "method.input_characters=20",
-}
+SHORT = ("data.max_input_tokens=8", "eval.limit=1", "data.holdout=8", "memory.fraction=0.2", "probe.count=2")
 
 
 def test_a_sound_method_passes(capsys):
@@ -33,9 +26,10 @@ def test_a_sound_method_passes(capsys):
 @pytest.mark.parametrize("method", sorted(options_in("method")))
 def test_every_method_resumes_exactly_and_is_the_same_on_a_shared_first_task(study, monkeypatch, method):
     """What `check` tests, with one stop and no new process."""
-    arguments = *SHORT, "probe.count=2", f"method={method}", *SHORTER.get(method, "").split()
+    generating = ["method.input_characters=40"] if method in ("ssr", "sapt") else []
+    arguments = *SHORT, f"method={method}", *generating
     whole = Finished(study.run(*arguments).path.rename(study.output_dir.parent / "whole"))
-    with stopping_at(monkeypatch, stage=1, step=3):
+    with stopping_at(monkeypatch, stage=1, step=5):
         assert study.main(*arguments) == (0 if method == "joint" else 143)
     assert study.main(*arguments) == 0 and study.finished()[0].essence() == whole.essence()
 

@@ -297,12 +297,11 @@ def test_help_validation_status_and_tables_import_no_torch(study):
         [*QUICK, "-m", "method=gate,ewc,forever", *LISTED],
         ["lamda=2"],
         ["status", str(study.output_dir)],
-        ["tables", str(study.output_dir)],
+        ["tables", str(study.output_dir), "--report"],
         ["--help"],
     ]
     program = (
-        "import atexit, sys, cl_sweep.report.html; from cl_sweep.cli import main; "
-        "atexit.register(lambda: print('torch' in sys.modules)); "
+        "import atexit, sys; from cl_sweep.cli import main; atexit.register(lambda: print('torch' in sys.modules)); "
         f"import {', '.join(f'cl_sweep.methods.{path.stem}' for path in ROOT.glob('cl_sweep/methods/[a-z]*.py'))}; "
         f"[print('exit', main(arguments)) for arguments in {commands!r}]"
     )

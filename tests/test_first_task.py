@@ -7,7 +7,6 @@ from helpers import Study, write_plugin
 
 from cl_sweep.methods.olora import OLora
 
-TWO_TASKS = "stream.orders=[[animal,place]]"
 # A class, and whether it can reuse a plain first task.
 CASES = {
     "acts late": (
@@ -80,13 +79,13 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def baseline_alone(tmp_path_factory):
-    return Study(tmp_path_factory.mktemp("alone")).run("method=baseline", TWO_TASKS)
+    return Study(tmp_path_factory.mktemp("alone")).run("method=baseline")
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_plugin_neither_changes_another_run_nor_is_changed_by_it(study, tmp_path, baseline_alone, case):
     code, can_reuse = CASES[case]
-    mine = *write_plugin(tmp_path, code), TWO_TASKS
+    mine = write_plugin(tmp_path, code)
     alone = study.run(*mine, "study=alone")
     assert not (alone.path.parent / ".first_tasks").exists()
     shutil.copytree(baseline_alone.path.parent / ".first_tasks", study.output_dir / "default" / ".first_tasks")
@@ -104,8 +103,8 @@ def test_a_plugin_neither_changes_another_run_nor_is_changed_by_it(study, tmp_pa
     ],
 )
 def test_a_built_in_method_offers_its_first_task_only_if_that_was_plain(study, baseline_alone, first, is_offered):
-    study.run(*first.split(), TWO_TASKS)
-    baseline = study.run("method=baseline", TWO_TASKS)
+    study.run(*first.split())
+    baseline = study.run("method=baseline")
     assert baseline.essence() == baseline_alone.essence() and baseline.reused == is_offered
 
 

@@ -128,7 +128,7 @@ def test_its_identity_is_its_settings():
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     study = Study(tmp_path_factory.mktemp("forecast"))
-    options = (*LEARNS, "train.epochs=2", "data.holdout=8", "probe.interval=1", "method.match=baseline")
+    options = (*LEARNS, "data.holdout=8", "probe.interval=1", "method.match=baseline")
     found = {run.result["method"]: run for run in study.sweep(*options, "method=uniform,forecast")}
     return found | {
         "held": study.run(*options, "method=forecast", "method.earlier=0", "method.later=0"),

@@ -58,7 +58,7 @@ def test_a_run_that_is_hit_again_and_again_ends_as_an_undisturbed_one(undisturbe
     [
         "method=forever clock.scope=stream",
         "method=ssr method.keep_unfinished=true",
-        "method=aim_merging method.task_steps=2 method.memory_steps=1 train.epochs=3",
+        "method=aim_merging method.task_steps=2 method.memory_steps=1 train.epochs=4",
         "method=forecast data.holdout=8 method.passes=3 probe.interval=1 replay.closing=true",
         "method=end replay.closing=true method.passes=2",
     ],
@@ -67,7 +67,7 @@ def test_other_settings_and_combinations_resume_exactly(study, monkeypatch, meth
     """`check` covers each method's file as it is."""
     arguments = (*method.split(), "memory.fraction=0.4")
     whole = study.run(*arguments, "study=whole")
-    assert run_in_pieces(study, monkeypatch, arguments, 19).essence() == whole.essence()
+    assert run_in_pieces(study, monkeypatch, arguments, 13).essence() == whole.essence()
 
 
 def test_a_signal_during_the_last_piece_of_work_still_finishes_the_run(study, monkeypatch):

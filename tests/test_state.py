@@ -124,7 +124,7 @@ def test_a_methods_attributes_of_every_kind_come_back(study, tmp_path, monkeypat
 def test_a_users_schedule_or_cue_resumes_exactly(study, tmp_path, monkeypatch, file):
     arguments = write_plugin(tmp_path, SCHEDULES[file], file)
     whole = study.run(*arguments, "study=whole")
-    assert whole.result["replays"] and run_in_pieces(study, monkeypatch, arguments, 17).essence() == whole.essence()
+    assert whole.result["replays"] and run_in_pieces(study, monkeypatch, arguments, 11).essence() == whole.essence()
 
 
 def test_a_schedule_without_a_state_dict_may_keep_only_what_can_be_saved(study, tmp_path, capsys):
