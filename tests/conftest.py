@@ -15,7 +15,6 @@ from cl_sweep.errors import UserError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
-gc.set_threshold(50_000)  # configs and imports are many small objects, and little of that is garbage
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,21 +1,18 @@
 """The tests start thousands of commands, and these keep the results of slow steps that depend on their input alone."""
 
 import copy
-import io
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import hydra
-import yaml
 
 from cl_sweep.compose.composer import Composer
 from cl_sweep.compose.files import ConfigFiles
 from cl_sweep.compose.overrides import PARSER
-from cl_sweep.model import tiny
 
-START, MERGE, LOAD = Composer.__init__, ConfigFiles.merge, yaml.load
+START, MERGE = Composer.__init__, ConfigFiles.merge
 KNOWN = {}
 
 
@@ -48,24 +45,11 @@ def merge(files, groups):
         return MERGE(files, groups)
 
 
-def load_yaml(stream, Loader):
-    if not (isinstance(stream, io.TextIOBase) and Loader.__module__.startswith("omegaconf")):
-        return LOAD(stream, Loader)
-    text = stream.read()
-    stream.seek(0)
-    return copy.deepcopy(once(["yaml", text], lambda: LOAD(stream, Loader)))
-
-
 @contextmanager
 def shortcuts():
-    patches = [
-        (Composer, "__init__", start_composer),
-        (ConfigFiles, "merge", merge),
-        (yaml, "load", load_yaml),
-        (PARSER, "parse_override", cache(PARSER.parse_override)),
-        (tiny, "_weights", cache(tiny._weights)),
-    ]
-    with ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(mock.patch.object(*patch))
+    with (
+        mock.patch.object(Composer, "__init__", start_composer),
+        mock.patch.object(ConfigFiles, "merge", merge),
+        mock.patch.object(PARSER, "parse_override", cache(PARSER.parse_override)),
+    ):
         yield
