@@ -88,6 +88,13 @@ def test_the_first_task_is_nones_bit_for_bit_and_the_rest_is_not(run_of, method)
     assert not run.result["warnings"]
 
 
+@pytest.mark.parametrize("method", ["aim_merging", "recurrent_kif"])
+def test_a_task_that_is_too_short_for_a_cycle_is_named(study, method):
+    run = study.run(f"method={method}", "train.epochs=1", "+stream.epochs.mood=5")
+    [warning] = run.result["warnings"]
+    assert warning.startswith("place ") and "nothing in it" in warning
+
+
 def test_incloras_pairs_add_up_at_the_scale_of_one():
     a, b = Factor(torch.nn.Parameter(t([1.0])), 0), Factor(torch.nn.Parameter(t([-0.25])), 1)
     a.frozen, b.frozen = t([1.0]), t([0.5])

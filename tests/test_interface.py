@@ -1,5 +1,6 @@
 """What a method can do through its hooks, what that costs, and what it is told when it goes wrong."""
 
+import shutil
 from collections import Counter
 
 import pytest
@@ -15,6 +16,7 @@ from cl_sweep.methods.ewc import Ewc
 from cl_sweep.methods.olora import OLora
 from cl_sweep.model.engines import sampler
 from cl_sweep.model.fast.engine import PackedEngine
+from cl_sweep.report.exports import public_result
 from cl_sweep.store import migrate
 
 WITH_MEMORY = "_target_: my_method.Mine\nmemory: ${memory}"
@@ -432,6 +434,25 @@ def test_a_run_is_not_loaded_with_a_router_that_has_been_edited(study, tmp_path)
     [copy] = run.path.parent.glob("plugins/*")
     with pytest.raises(UserError, match=f"has been edited.\n.* {copy} first on sys.path"):
         cl_sweep.load_model(run.path)
+
+
+def test_a_warning_at_every_step_is_given_once_also_with_a_shared_first_task(study, tmp_path):
+    code = "class Mine(Method):\n    def after_update(self, model, gradient, step, replaying): model.warn('Mind.')"
+    study.run("method=none", "train.epochs=1")
+    run = study.run(*write_plugin(tmp_path, code), "train.epochs=1")
+    assert run.reused and run.result["warnings"] == ["Mind."]
+    assert [event["message"] for event in run.trace if event["event"] == "warning"] == ["Mind."]
+
+
+def test_a_relative_model_path_is_found_from_another_folder_and_after_a_move(study, tmp_path, monkeypatch):
+    shutil.copytree(plan()[0].model_folder, tmp_path / "project" / "models" / "mine")
+    monkeypatch.chdir(tmp_path / "project")
+    run = study.run("model.path=./models/mine", "method=none", "stream.orders=[[mood]]", "train.epochs=1")
+    monkeypatch.chdir(tmp_path)
+    outputs = cl_sweep.load_model(run.path).generate(["Hi"], 2)
+    monkeypatch.chdir((tmp_path / "project").rename(tmp_path / "moved"))
+    assert cl_sweep.load_model(run.path).generate(["Hi"], 2) == outputs
+    assert str(tmp_path) not in str(public_result(run.result))
 
 
 def test_a_loaded_model_has_the_room_for_answers_that_its_run_had(study, tmp_path):

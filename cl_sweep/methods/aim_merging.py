@@ -48,6 +48,10 @@ class AimMerging(Method):
         if self.is_due(loss):
             self.merge(model, step)
 
+    def end_task(self, model: Model, task: Task) -> None:
+        if self.memory and not self.merges:
+            model.warn(f"{task.name} is too short for a merge, so AIMMerging did nothing in it. Lower task_steps.")
+
     def is_due(self, loss: float) -> bool:
         self.readings.append(loss)
         steps, calibration = len(self.readings), 2 * self.planned // 3 + 1

@@ -60,6 +60,8 @@ class RecurrentKif(Method):
 
     def begin_task(self, model: Model, task: Task) -> None:
         self.for_memory = Importance(self.smoothing)
+        if self.memory and task.steps < self.task_steps:
+            model.warn(f"{task.name} is too short for a cycle, so Recurrent-KIF does nothing in it. Lower task_steps.")
 
     def observe(self, model: Model, batch: Sequence[Example], step: int) -> None:
         if not self.memory:

@@ -123,6 +123,7 @@ def _public_trace(run: RunFolder, result: dict[str, Any]) -> str:
 def public_result(result: dict[str, Any]) -> dict[str, Any]:
     """Applied to its own outcome, it changes nothing."""
     data, provenance, identity = result["data"], result["provenance"], result["identity"]
+    provenance = {key: value for key, value in provenance.items() if key != "model_folder"}
     if "command" in provenance:
         words = [word if PUBLIC_WORD.fullmatch(word) else WITHHELD for word in shlex.split(provenance["command"])]
         provenance = provenance | {"command": shlex.join(words)}

@@ -312,6 +312,8 @@ class Runner:
             self.memory.check()
         if self.average:
             self.average.follow(has_stepped=call.is_step)
+        for message in call.warnings:
+            self._warn(message)
         self.record.has_updated |= bool(call.updates)
         call.close(self.learner.clock() - started)
 
@@ -335,8 +337,9 @@ class Runner:
         self.optimizers = {kind: self.learner.new_optimizer() for kind in ("train", "replay")}
 
     def _warn(self, message: str) -> None:
-        self.record.warnings.append(message)
-        self._emit("warning", message=message)
+        if message not in self.record.warnings:
+            self.record.warnings.append(message)
+            self._emit("warning", message=message)
 
     def _emit(self, kind: str, /, **values: Any) -> None:
         for listener in self.listeners:

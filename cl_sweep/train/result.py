@@ -147,6 +147,7 @@ def make_result(
             "plugin_code": run.plugin_code,
             "plugin_copies": sorted({place.parts[1] for place in run.plugin_copies}),
             "model_path": settings.model.path,
+            "model_folder": str(run.model_folder),
             "lora_targets": adapter.targets,
             "model_revision": run.model_revision,
             "data_checksums": run.checksums,

@@ -102,8 +102,9 @@ def _adapter_folder(folder: RunFolder, tasks: list[str], task: str | None) -> Pa
 
 def _backbone_folder(result: dict[str, Any]) -> Path:
     named, provenance = result["identity"]["model"], result["provenance"]
+    folder = provenance.get("model_folder")  # the path as it was typed may be relative
     model = ModelSettings(
-        path=provenance["model_path"],
+        path=folder if folder and Path(folder).is_dir() else provenance["model_path"],
         revision=provenance["model_revision"],
         chat_template=named["chat_template"],
         quantization=named.get("quantization"),

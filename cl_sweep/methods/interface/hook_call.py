@@ -42,6 +42,7 @@ class HookCall:
     batch_update: int | None = None  # which update follows the gradient that stands for the step
     has_seen_batch: bool = False
     logged: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
     open_swaps: int = 0  # `using` blocks inside which the optimiser's own weights are in place
     seeds_drawn: int = 0
     gradient_examples: Counter[str] = field(default_factory=Counter)  # by account

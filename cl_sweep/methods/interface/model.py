@@ -235,6 +235,10 @@ class Model:
                 name: value if isinstance(value, int | float) else value.item() for name, value in values.items()
             }
 
+    def warn(self, message: str) -> None:
+        """For the log, the result and the tables. A run gives each message once."""
+        self.call.warnings.append(str(message))
+
     def logits(self, examples: Iterable[Example]) -> list["Tensor"]:
         """For each example, answer tokens × vocabulary, without dropout or gradient."""
         return self._counted(self._learner.logits, list(examples))
