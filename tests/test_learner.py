@@ -237,7 +237,8 @@ def test_bf16_on_a_cpu_follows_fp32(monkeypatch, architecture, arranged_up_to):
     exact = learner_for(model_folder(architecture), "compute.path=plain")
     rounded = learner_for(model_folder(architecture), "model.precision=bf16")
     if has_onednn():
-        assert rounded.engine.model.lm_head.forward.forwards.is_mkldnn == bool(arranged_up_to)
+        product = rounded.engine.model.lm_head.forward
+        assert (hasattr(product, "forwards") and product.forwards.is_mkldnn) == bool(arranged_up_to)
     for batch in (mixed_batch(), mixed_batch()[:1]):  # the arranged weights serve any number of tokens
         (loss, slope), (exact_loss, exact_slope) = gradient(rounded, batch), gradient(exact, batch)
         assert loss == pytest.approx(exact_loss, rel=0.01)

@@ -42,7 +42,8 @@ class Kernels:
 
     def product(self, weight: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
         """From x, and a residual if there is one, to residual + x Wᵀ + bias."""
-        if self.uses_onednn and weight.numel() >= MIN_WEIGHTS:
+        # Unless the weights are arranged once, torch's own bf16 product is the quicker one.
+        if self.uses_onednn and weight.numel() >= MIN_WEIGHTS and (self.has_room or self.dtype != torch.bfloat16):
             return OneDnnProduct(weight, bias, self.dtype, self.has_room, self.max_tokens)
         return partial(_torch_product, weight, bias)
 
