@@ -1,6 +1,5 @@
 """One choice for each key, composed by Hydra into a config and validated into settings."""
 
-import copy
 import pickle
 import re
 from collections.abc import Iterator, Sequence
@@ -74,7 +73,7 @@ class Composer:
         in_files = _hydra_choices(merged, options)
         settings = {choice.key: choice.value for choice in (*in_files, *typed) if hydra_keys.is_hydras(choice.key)}
         ours = hydra_keys.translated([choice for choice in in_files if not choice.key.startswith(PARAMS)], is_sweep)
-        config = pickle.loads(pickle.dumps(merged.config))  # three times as quick as a deepcopy
+        config = _copied(merged.config)
         keys = {choice.key for choice in typed}
         with explained():
             plain = (*ours, *hydra_keys.translated(typed, is_sweep))
@@ -106,7 +105,7 @@ class Composer:
         )
         if any(config != configs[0] for config in configs):
             raise UserError(f"{method} cannot be combined, as one of its files also sets keys outside `method`.")
-        config = copy.deepcopy(first.config)
+        config = _copied(first.config)
         config.method = node
         return groups, replace(first, config=config)
 
@@ -191,6 +190,10 @@ def validate(resolved: dict[str, Any]) -> RunSettings:
         return RUN_SETTINGS.validate_python(values)
     except ValidationError as error:
         raise UserError(describe(error)) from error
+
+
+def _copied(config: DictConfig) -> DictConfig:
+    return pickle.loads(pickle.dumps(config))  # three times as quick as a deepcopy
 
 
 def _hydra_choices(merged: Merged, options: Sequence[Choice]) -> list[Choice]:
