@@ -20,6 +20,13 @@ def test_every_stored_run_is_in_a_study():
     assert named == {run.path for run in find_stored(RESULTS)} and len(named) > 300
 
 
+def test_table_1_is_whole_and_replay_helps_in_every_order():
+    runs = pd.DataFrame(run.read_result() for run in find_stored(RESULTS / "table1"))
+    op = runs.pivot(index=["stream", "order"], columns="label", values="op")
+    assert len(runs) == 47 and op.dropna(axis="columns").shape == (8, 4)
+    assert op.idxmin(axis="columns").eq("No replay").all() and op["Combined gate"].lt(op["Replay baseline"]).all()
+
+
 def test_the_timing_study_is_whole_and_gives_its_finding(tmp_path):
     assert main(["tables", str(RESULTS / "lab_timing"), "--margin", "1.5", "--out", str(tmp_path)]) == 0
     assert list(pd.read_csv(tmp_path / "table1.csv")["runs"]) == [12] * 10 and not (tmp_path / "problems.txt").exists()
