@@ -21,7 +21,7 @@ from models import (
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from cl_sweep.model.fast.kernels import Kernels, has_onednn
+from cl_sweep.model.fast.kernels import Kernels, OneDnnProduct, has_onednn, multiplies_bf16
 from cl_sweep.replay import KlCue, PerfCue
 from cl_sweep.replay.probes import Prober
 
@@ -238,7 +238,9 @@ def test_bf16_on_a_cpu_follows_fp32(monkeypatch, architecture, arranged_up_to):
     rounded = learner_for(model_folder(architecture), "model.precision=bf16")
     if has_onednn():
         product = rounded.engine.model.lm_head.forward
-        assert (hasattr(product, "forwards") and product.forwards.is_mkldnn) == bool(arranged_up_to)
+        is_torchs_own = multiplies_bf16() and not arranged_up_to
+        assert isinstance(product, OneDnnProduct) != is_torchs_own
+        assert is_torchs_own or product.forwards.is_mkldnn == bool(arranged_up_to)
     for batch in (mixed_batch(), mixed_batch()[:1]):  # the arranged weights serve any number of tokens
         (loss, slope), (exact_loss, exact_slope) = gradient(rounded, batch), gradient(exact, batch)
         assert loss == pytest.approx(exact_loss, rel=0.01)
