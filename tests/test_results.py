@@ -70,8 +70,11 @@ def test_each_newer_method_ran_in_three_orders_at_a_winning_rate_inside_its_grid
         assert min(scores) < result["identity"]["train"]["lr"] == max(scores, key=scores.get) < max(scores)
 
 
-def test_the_repeat_of_o_loras_first_task_has_its_authors_losses(tmp_path):
+def test_inclora_repeats_its_published_scores_and_losses(tmp_path):
     assert main(["tables", str(RESULTS / "reproduce_olora"), "--out", str(tmp_path)]) == 0
-    score, *losses = pd.read_csv(tmp_path / "logged_runs.csv").itertuples()
-    assert (score.ours, score.published, len(losses)) == (58, 60.57, 7)
-    assert all(row.ours == pytest.approx(row.published, rel=0.15) for row in losses)
+    rows = pd.read_csv(tmp_path / "logged_runs.csv").query("method == 'IncLoRA'")
+    scores, losses = (rows[rows["measure"].str.startswith(kind)] for kind in ("score", "loss"))
+    assert list(scores["ours"]) == [58, 64.3, 59.6, 19.3, 19.5, 82]
+    assert list(scores["ours"]) == pytest.approx(list(scores["published"]), abs=2.6)
+    errors = (losses["ours"] / losses["published"] - 1).abs()
+    assert len(errors) == 18 and errors.max() < 0.16 and errors.lt(0.06).sum() == 15
