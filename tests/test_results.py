@@ -74,7 +74,9 @@ def test_inclora_repeats_its_published_scores_and_losses(tmp_path):
     assert main(["tables", str(RESULTS / "reproduce_olora"), "--out", str(tmp_path)]) == 0
     rows = pd.read_csv(tmp_path / "logged_runs.csv").query("method == 'IncLoRA'")
     scores, losses = (rows[rows["measure"].str.startswith(kind)] for kind in ("score", "loss"))
-    assert list(scores["ours"]) == [58, 64.3, 59.6, 19.3, 19.5, 82]
+    assert list(scores["ours"]) == [58, 64.3, 59.6, 19.3, 19.5, 82] and scores["published"].iloc[0] == 60.57
     assert list(scores["ours"]) == pytest.approx(list(scores["published"]), abs=2.6)
     errors = (losses["ours"] / losses["published"] - 1).abs()
     assert len(errors) == 18 and errors.max() < 0.16 and errors.lt(0.06).sum() == 15
+    on_yelp = errors[losses["measure"].str.startswith("loss on yelp")]
+    assert len(on_yelp) == 7 and on_yelp.max() <= 0.15
