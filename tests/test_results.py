@@ -80,3 +80,14 @@ def test_inclora_repeats_its_published_scores_and_losses(tmp_path):
     assert len(errors) == 18 and errors.max() < 0.16 and errors.lt(0.06).sum() == 15
     on_yelp = errors[losses["measure"].str.startswith("loss on yelp")]
     assert len(on_yelp) == 7 and on_yelp.max() <= 0.15
+
+
+def test_olora_repeats_its_published_losses_and_all_scores_but_one(tmp_path):
+    assert main(["tables", str(RESULTS / "reproduce_olora"), "--out", str(tmp_path)]) == 0
+    rows = pd.read_csv(tmp_path / "logged_runs.csv", index_col="measure").query("method == 'O-LoRA'")
+    scores, losses = (rows[rows.index.str.startswith(kind)] for kind in ("score", "loss"))
+    assert list(scores["ours"]) == [60.4, 62.3, 61.4, 60.9, 58.6, 66]
+    gaps = scores["ours"] - scores["published"]
+    assert gaps[gaps.abs() > 4].to_dict() == pytest.approx({"score on amazon after mnli": 5.15})
+    errors = (losses["ours"] / losses["published"] - 1).abs()
+    assert len(errors) == 23 and errors.max() < 0.11 and errors.lt(0.06).sum() == 20
