@@ -70,22 +70,24 @@ def test_each_newer_method_ran_in_three_orders_at_a_winning_rate_inside_its_grid
         assert min(scores) < result["identity"]["train"]["lr"] == max(scores, key=scores.get) < max(scores)
 
 
-def test_inclora_repeats_its_published_scores_and_losses(tmp_path):
+def logged_scores_and_losses(method, tmp_path):
     assert main(["tables", str(RESULTS / "reproduce_olora"), "--out", str(tmp_path)]) == 0
-    rows = pd.read_csv(tmp_path / "logged_runs.csv").query("method == 'IncLoRA'")
-    scores, losses = (rows[rows["measure"].str.startswith(kind)] for kind in ("score", "loss"))
+    rows = pd.read_csv(tmp_path / "logged_runs.csv", index_col="measure")
+    return [rows[(rows["method"] == method) & rows.index.str.startswith(kind)] for kind in ("score", "loss")]
+
+
+def test_inclora_repeats_its_published_scores_and_losses(tmp_path):
+    scores, losses = logged_scores_and_losses("IncLoRA", tmp_path)
     assert list(scores["ours"]) == [58, 64.3, 59.6, 19.3, 19.5, 82] and scores["published"].iloc[0] == 60.57
     assert list(scores["ours"]) == pytest.approx(list(scores["published"]), abs=2.6)
     errors = (losses["ours"] / losses["published"] - 1).abs()
     assert len(errors) == 18 and errors.max() < 0.16 and errors.lt(0.06).sum() == 15
-    on_yelp = errors[losses["measure"].str.startswith("loss on yelp")]
+    on_yelp = errors[losses.index.str.startswith("loss on yelp")]
     assert len(on_yelp) == 7 and on_yelp.max() <= 0.15
 
 
 def test_olora_repeats_its_published_losses_and_all_scores_but_one(tmp_path):
-    assert main(["tables", str(RESULTS / "reproduce_olora"), "--out", str(tmp_path)]) == 0
-    rows = pd.read_csv(tmp_path / "logged_runs.csv", index_col="measure").query("method == 'O-LoRA'")
-    scores, losses = (rows[rows.index.str.startswith(kind)] for kind in ("score", "loss"))
+    scores, losses = logged_scores_and_losses("O-LoRA", tmp_path)
     assert list(scores["ours"]) == [60.4, 62.3, 61.4, 60.9, 58.6, 66]
     gaps = scores["ours"] - scores["published"]
     assert gaps[gaps.abs() > 4].to_dict() == pytest.approx({"score on amazon after mnli": 5.15})
