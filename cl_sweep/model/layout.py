@@ -44,8 +44,8 @@ class Layout:
         return Layout(np.pad(self.tokens, (0, padding)), self.slots, has_fixed_shapes=is_gpu)
 
     def in_rows(self, width: int) -> np.ndarray:
-        """Each sequence's slots, followed by zeros."""
-        rows = np.zeros((len(self.slots), width), dtype=np.int64)
+        """Each sequence's slots, followed by any. They differ, since a GPU adds up one slot's copies in turn."""
+        rows = np.arange(len(self.slots) * width).reshape(-1, width) % len(self.tokens)
         for row, slots in zip(rows, self.slots, strict=True):
             row[: len(slots)] = slots
         return rows

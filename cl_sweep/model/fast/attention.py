@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from cl_sweep.errors import first_line
 from cl_sweep.model.fast.decoder import Decoder
+from cl_sweep.model.fast.kernels import Gather, gathering
 from cl_sweep.model.layout import Layout, bucket, pack, to_device
 
 log = logging.getLogger(__name__)
@@ -100,31 +101,13 @@ class VarlenAttention:
         bounds = np.zeros((2, bucket(len(keys), 4) + 1), dtype=np.int32)
         bounds[0, 1 : len(queries) + 2] = *queries, tokens - sum(queries)
         bounds[1, 1 : len(keys) + 1] = list(map(len, keys))
-        gather = np.concatenate(keys)
-        copies = np.argsort(gather, kind="stable")
-        first_copies = np.searchsorted(gather[copies], np.arange(tokens))
-        indices = bounds.cumsum(axis=1, dtype=np.int32), gather, copies, first_copies
+        indices = bounds.cumsum(axis=1, dtype=np.int32), *gathering(np.concatenate(keys), tokens)
         self.indices = [to_device(values, decoder.device) for values in indices]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, *gather: Tensor) -> Any:
-        keys, values = (_Gather.apply(part, *gather) for part in (key, value))
+        keys, values = (Gather.apply(part, *gather) for part in (key, value))
         options: dict[str, Any] = {"window_size": ((self.window or 0) - 1, 0), **GROUPED}
         return varlen_attn(query, keys, values, bounds[0], bounds[1], self.width, self.width, **options)
-
-
-class _Gather(torch.autograd.Function):
-    """index_select's own backward pass adds up a row's copies in no fixed order, and rounds after each."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, gather: Tensor, copies: Tensor, first_copies: Tensor) -> Tensor:
-        ctx.save_for_backward(copies, first_copies)
-        return rows.index_select(0, gather)
-
-    @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None, None]:
-        [slope], (copies, first_copies) = slopes, ctx.saved_tensors
-        summed = embedding_bag(copies, slope.flatten(1), first_copies, mode="sum")
-        return summed.unflatten(1, slope.shape[1:]), None, None, None
 
 
 class PaddedAttention:
@@ -135,20 +118,22 @@ class PaddedAttention:
         scatter = np.zeros_like(layout.tokens)
         for row, slots in enumerate(layout.slots):
             scatter[slots] = row * self.width + np.arange(len(slots))
-        self.indices = [to_device(values, decoder.device) for values in (layout.in_rows(self.width), scatter)]
+        rows = layout.in_rows(self.width)
+        indices = *gathering(rows.ravel(), len(scatter)), *gathering(scatter, rows.size)
+        self.indices = [to_device(values, decoder.device) for values in indices]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, gather: Tensor, scatter: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *indices: Tensor) -> Tensor:
         group = query.shape[1] // key.shape[1]
         # The memory-efficient kernel wants a key head for each query head. Without it, all scores would be kept.
         repeated = [part[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for part in (key, value)]
-        padded = torch.cat([query, *repeated], dim=1).index_select(0, gather.flatten())
-        q, k, v = padded.unflatten(0, gather.shape).transpose(1, 2).chunk(3, dim=1)
+        padded = Gather.apply(torch.cat([query, *repeated], dim=1), *indices[:3])
+        q, k, v = padded.unflatten(0, (-1, self.width)).transpose(1, 2).chunk(3, dim=1)
         mask = None
         if self.window and self.window < self.width:
             mask = _causal_mask(0, self.width, self.window, query.device).to(query.dtype)
         # Padding follows the real tokens, so causality hides it.
         attended = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
-        return attended.transpose(1, 2).flatten(0, 1).index_select(0, scatter)
+        return Gather.apply(attended.transpose(1, 2).flatten(0, 1), *indices[3:])
 
 
 def _causal_mask(start: int, end: int, window: int | None, device: torch.device) -> Tensor:

@@ -113,6 +113,27 @@ class _FrozenLinear(torch.autograd.Function):
         return ctx.product.multiply(gradients[0], ctx.product.backwards), None
 
 
+def gathering(rows: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """The indices with which `Gather` takes these of `count` rows."""
+    copies = np.argsort(rows, kind="stable")
+    return rows, copies, np.searchsorted(rows[copies], np.arange(count))
+
+
+class Gather(torch.autograd.Function):
+    """index_select's own backward pass rounds after each of a row's copies, and on a GPU sorts them in every call."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor, copies: Tensor, first_copies: Tensor) -> Tensor:
+        ctx.save_for_backward(copies, first_copies)
+        return x.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None, None]:
+        [slope], (copies, first_copies) = slopes, ctx.saved_tensors
+        summed = nn.functional.embedding_bag(copies, slope.flatten(1), first_copies, mode="sum")
+        return summed.unflatten(1, slope.shape[1:]), None, None, None
+
+
 def dropped(x: Tensor, rate: float) -> Tensor:
     """Dropout for a CPU, where torch's own draws take half as long as T5's products. torch's generator seeds it."""
     if not rate:

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from cl_sweep.config.run import ComputeSettings
 from cl_sweep.model.adapter import Adapter
 from cl_sweep.model.engines import Seq2SeqEngine, recomputed
-from cl_sweep.model.fast.kernels import Kernels, dropped, multiplies_bf16, rms_norm
+from cl_sweep.model.fast.kernels import Gather, Kernels, dropped, gathering, multiplies_bf16, rms_norm
 from cl_sweep.model.layout import Batch, Layout, pack, to_device
 
 # From queries, keys and values of the shape (tokens, heads, head size), and a rate of dropout.
@@ -50,8 +50,7 @@ class PackedT5Engine(Seq2SeqEngine):
         return SimpleNamespace(logits=model.lm_head(hidden * scale), decoder_hidden_states=[hidden])
 
     def _stack(self, stack: Any, layout: Layout, encoded: Tensor | None = None) -> Tensor:
-        width = max(map(len, layout.slots))
-        bias = stack.block[0].layer[0].SelfAttention.compute_bias(width, width)
+        bias = stack.block[0].layer[0].SelfAttention.compute_bias(_width(layout), _width(layout))
         if stack.is_decoder:
             bias = bias + torch.full_like(bias, -torch.inf).triu(1)
         attention = _each_alone if self.device.type == "cpu" else partial(_all_padded, self.device)
@@ -113,15 +112,21 @@ def _each_alone(queries: Layout, keys: Layout, bias: Tensor | None) -> Attend:
 
 
 def _all_padded(device: torch.device, queries: Layout, keys: Layout, bias: Tensor | None) -> Attend:
-    lengths = [np.array(list(map(len, layout.slots))) for layout in (queries, keys)]
-    is_query, is_key = (np.arange(own.max()) < own[:, None] for own in lengths)
-    of_queries, of_keys = (
-        to_device(it.in_rows(own.max()), device) for it, own in zip((queries, keys), lengths, strict=True)
-    )
-    mask, wanted = to_device(is_key[:, None, None], device), to_device(np.flatnonzero(is_query), device)
+    is_query, is_key = (np.arange(_width(it)) < [[len(slots)] for slots in it.slots] for it in (queries, keys))
+    gatherings = [gathering(it.in_rows(_width(it)).ravel(), len(it.tokens)) for it in (queries, keys)]
+    gatherings.append(gathering(np.flatnonzero(is_query), is_query.size))
+    of_queries, of_keys, wanted = ([to_device(it, device) for it in indices] for indices in gatherings)
+    mask = to_device(is_key[:, None, None], device)
     mask = mask if bias is None else torch.where(mask, bias, -torch.inf)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, rate: float) -> Tensor:
-        return _attended(query[of_queries], key[of_keys], value[of_keys], mask, rate).flatten(0, 1)[wanted]
+        pairs = (query, of_queries), (key, of_keys), (value, of_keys)
+        q, k, v = (Gather.apply(x, *indices).unflatten(0, (len(is_key), -1)) for x, indices in pairs)
+        return Gather.apply(_attended(q, k, v, mask, rate).flatten(0, 1), *wanted)
 
     return attend
+
+
+def _width(layout: Layout) -> int:
+    """A multiple of 8, or a GPU's attention would pad the mask in every layer, and keep each copy."""
+    return -(-max(map(len, layout.slots)) // 8) * 8
