@@ -24,6 +24,7 @@ from tokenizers.processors import TemplateProcessing
 import cl_sweep
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
+from cl_sweep.model.fast.comparison import Comparison
 from cl_sweep.model.fast.kernels import dropped
 from cl_sweep.model.files import fetch_model
 from cl_sweep.model.loading import load_tokenizer
@@ -89,6 +90,27 @@ def test_the_backbones_dropout_is_seeded_acts_in_training_only_and_survives_chec
     assert_same(gradient(dropping, batch), gradient(recomputing, batch))
     assert len({gradient(dropping, batch, seed=seed)[0] for seed in (1, 1, 2)} | {gradient(without, batch)[0]}) == 3
     assert dropping.losses(batch).equal(without.losses(batch)) and torch.get_rng_state().equal(state)
+
+
+def test_the_backward_pass_has_the_dropout_masks_of_the_forward_pass(t5, device):
+    learner = learner_for(t5, "train.backbone_dropout=true", f"compute.device={device}", "model.precision=fp32")
+    batch, start = mixed_batch(3), learner.weights.detach().clone()
+    slope = learner.gradient(batch, dropout_seed=0)[1].clone()
+
+    def loss_at(distance):
+        learner.set_weights(start + distance * slope / slope.norm())
+        return gradient(learner, batch)[0]
+
+    assert (loss_at(0.002) - loss_at(-0.002)) / 0.004 == pytest.approx(slope.norm().item(), rel=0.005)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_doctor_compares_the_paths_without_the_backbones_dropout(t5, device, precision):
+    settings = (t5, f"compute.device={device}", f"model.precision={precision}", "train.backbone_dropout=true")
+    plain = learner_for(*settings, "compute.path=plain")
+    comparison = Comparison(plain, mixed_batch(4))
+    assert comparison.check(learner_for(*settings)).startswith("agrees") and max(comparison.usual.values()) < 0.1
+    assert len({weight.dtype for weight in plain.adapter.model.parameters() if not weight.requires_grad}) == 1
 
 
 def test_a_cpus_own_dropout_drops_at_its_rate_keeps_the_mean_and_follows_torchs_seed():

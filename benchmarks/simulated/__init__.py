@@ -27,6 +27,7 @@ ANSWERS = {
     "mem_get_info": (2**36, 2**36),
     **dict.fromkeys(("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"), 0),
     **dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "reset_peak_memory_stats", "Stream"), None),
+    **dict.fromkeys(("get_rng_state", "set_rng_state"), None),  # its default generator is the CPU's
     **dict.fromkeys(("device", "stream"), nullcontext()),
 }
 

@@ -51,21 +51,26 @@ def _results(learner: Learner, batch: Batch) -> dict[str, Tensor]:
         steps.append(logits.to(torch.float32, copy=True))  # a CUDA graph reuses its output
         return torch.tensor([repeated[row] for row in rows], device=learner.device)
 
-    loss, gradient = learner.gradient(batch, dropout_seed=0)
+    # The backbone's own dropout draws other masks on each path, and in each precision.
+    loss, gradient = learner.gradient(batch, dropout_seed=None if learner.train.backbone_dropout else 0)
     learner.engine.generate([replace(item, max_new_tokens=4) for item in batch], choose)
     logits, decoding = (it - it.mean(-1, keepdim=True) for it in (torch.cat(learner.logits(batch)), torch.cat(steps)))
     return {"the loss": loss, "the logits": logits, "the gradient": gradient, "decoding": decoding}
 
 
 def _in_fp32(model: Any) -> ExitStack:
-    """Each weight is widened only while it is used, so that any model which can be trained also fits."""
+    """Each matrix is widened only while it is used, so that any model which can be trained also fits."""
 
     def widened(layer: Any, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, layer.weight.float(), None if layer.bias is None else layer.bias.float())
+        return nn.functional.linear(x.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
 
     undo = ExitStack()
-    undo.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: output.float()))
+    for norm in (weight for weight in model.parameters() if weight.dim() == 1):  # T5's round to their weight's type
+        undo.callback(setattr, norm, "data", norm.data)
+        norm.data = norm.data.float()
     for layer in model.modules():
+        if isinstance(layer, nn.Embedding):
+            undo.enter_context(layer.register_forward_hook(lambda _, inputs, output: output.float()))
         if type(layer) is nn.Linear:
             layer.forward = partial(recomputed, widened, layer)  # type: ignore[method-assign]
             undo.callback(delattr, layer, "forward")
