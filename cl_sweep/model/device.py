@@ -80,6 +80,16 @@ def gpu_kernels(deterministic: bool) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def in_any_order() -> Iterator[None]:
+    """For a write to places that all differ. A deterministic GPU would sort them first, though it changes nothing."""
+    with ExitStack() as undo:
+        if torch.are_deterministic_algorithms_enabled():
+            undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("default")
+        yield
+
+
 def return_freed_memory() -> None:
     """glibc keeps what small tensors have freed, where a vector of all weights cannot use it."""
     if hasattr(library := ctypes.CDLL(None), "malloc_trim"):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from cl_sweep.data.encoding import Example
+from cl_sweep.model.device import in_any_order
 from cl_sweep.model.fast.decoder import Attend, Decoder
 from cl_sweep.model.layout import Batch, Layout, to_device
 
@@ -46,7 +47,7 @@ class DecodingCache:
             self.memory = self.memory.new_empty(math.prod(shape))
         self.store = self.memory[: math.prod(shape)].view(shape)
         self.instruction = self.memory.new_empty(self.layers, 2, self.shared, *self.token_shape)
-        # Padding copies slot 0, not whatever memory held: a masked NaN would still spread.
+        # Padding copies tokens too, and keeps nothing that memory held: a masked NaN would still spread.
         return to_device(layout.in_rows(self.shared + self._width(end))[:, self.shared :].ravel(), self.device)
 
     def _width(self, end: int) -> int:
@@ -95,7 +96,8 @@ class DecodingCache:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, values = self.store[layer]
-            keys[rows, places], values[rows, places] = key, value
+            with in_any_order():
+                keys[rows, places], values[rows, places] = key, value
             # The query heads that share a key head stand in for a sequence of queries, so no key is repeated.
             grouped = query.unflatten(1, (key.shape[1], -1))
             k, v = (part[:, :width].transpose(1, 2) for part in (keys, values))
