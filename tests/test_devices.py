@@ -6,11 +6,7 @@ import pytest
 import torch
 import transformers
 from helpers import example, refusal, write
-from models import (
-    TWO_STEPS,
-    learner_for,
-    model_folder,
-)
+from models import TWO_STEPS, learner_for, mixed_batch, model_folder
 
 import cl_sweep
 from cl_sweep.errors import UserError
@@ -77,6 +73,40 @@ def test_after_running_out_of_memory_the_cache_shrinks_and_the_size_is_remembere
     assert sizes[10:] == [4, 4]  # more of the shorter ones fit
 
 
+def test_probes_that_do_not_fit_are_measured_in_parts(monkeypatch):
+    learner, batch = learner_for(model_folder("qwen3")), mixed_batch(5)
+    snapshot = learner.probe(batch[:3], generate=False).features
+    learner.set_weights(learner.weights.detach() * 1.3)
+    features, logits = learner.probe(batch, generate=False).features, learner.engine.logits
+    whole = learner.measure(batch, features, snapshot)
+
+    def small_memory(rows):
+        if len(rows) > 10:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return logits(rows)
+
+    monkeypatch.setattr(learner.engine, "logits", small_memory)
+    torch.testing.assert_close(learner.measure(batch, features, snapshot), whole, atol=1e-5, rtol=1e-4)
+    assert learner.fitting and len(whole.kl) == 3
+
+
+def test_a_head_that_is_widened_in_pieces_gives_the_logits_in_fp32(monkeypatch):
+    monkeypatch.setattr("cl_sweep.model.fast.engine.WIDENED_ROWS", 100)
+    engine = learner_for(model_folder("qwen3"), "model.precision=bf16").engine
+    features = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(engine.logits(features), features @ engine.model.lm_head.weight.float().T)
+
+
+@pytest.mark.gpu
+def test_a_gpu_keeps_only_a_small_decoding_cache_after_its_batch(monkeypatch, gpu):
+    learner = learner_for(model_folder("qwen3"), "compute.device=cuda")
+    learner.generate(mixed_batch(2))
+    small = learner.engine.cache.memory.nbytes
+    monkeypatch.setattr("cl_sweep.model.fast.engine.KEPT_CACHE_BYTES", small)
+    learner.generate(mixed_batch(3))
+    assert small > learner.engine.cache.memory.nbytes == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("typed", "expected"), [((), True), (("compute.deterministic=false",), False)])
 def test_a_gpu_is_deterministic_by_default_and_for_the_run_alone(study, monkeypatch, gpu, typed, expected):
@@ -87,7 +117,7 @@ def test_a_gpu_is_deterministic_by_default_and_for_the_run_alone(study, monkeypa
         return update(*arguments)
 
     monkeypatch.setattr(Learner, "update", watching)
-    run = study.run("method=none", *TWO_STEPS, "eval.max_new_tokens=1", "compute.device=cuda", *typed)
+    run = study.run("method=none", *TWO_STEPS, "eval.max_new_tokens=2", "compute.device=cuda", *typed)
     assert seen == {(expected, False)} and run.result["provenance"]["deterministic"] == expected
     assert torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
 

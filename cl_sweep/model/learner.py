@@ -324,9 +324,15 @@ class Learner:
     @torch.no_grad()
     def measure(self, batch: Batch, features: Sequence[Tensor], snapshot: Sequence[Tensor]) -> Measures:
         """`snapshot` holds earlier features of the batch's first few examples, or of none."""
-        if len(batch) > 1 and sum(map(len, features)) > MEASURED_TOKENS:  # as in raw text
-            each = [self.measure(batch[at:][:1], features[at:][:1], snapshot[at:][:1]) for at in range(len(batch))]
-            return Measures(*(list(chain(*lists)) for lists in zip(*each, strict=True)))
+
+        def work(part: Batch, rows: range) -> Measures:
+            return self._measure(part, features[rows.start : rows.stop], snapshot[rows.start : rows.stop])
+
+        size = 1 if sum(map(len, features)) > MEASURED_TOKENS else None  # as in raw text
+        parts = self._in_parts("measure", batch, work, size)
+        return Measures(*(list(chain(*lists)) for lists in zip(*parts, strict=True)))
+
+    def _measure(self, batch: Batch, features: Sequence[Tensor], snapshot: Sequence[Tensor]) -> Measures:
         # In fp32: rounding logits to bf16 would by itself look like drift.
         logits = self.engine.logits(torch.cat([part.to(self.device).float() for part in (*features, *snapshot)]))
         now, before = logits.log_softmax(-1).tensor_split([sum(map(len, features))])
@@ -376,7 +382,7 @@ class Learner:
             if not had_graphs:  # which give up their memory before a batch is split
                 size = (size + 1) // 2
                 self.fitting[kind] = size * longest
-                log.info("Out of memory: taking %d examples of this length at a time from now on", size)
+                log.info("Out of memory: taking examples of this length %d at a time from now on", size)
 
     @contextmanager
     def _backbone_dropout(self, seed: int | None, rows: range) -> Iterator[None]:

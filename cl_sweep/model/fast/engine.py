@@ -19,8 +19,9 @@ from cl_sweep.model.fast.kernels import Kernels
 from cl_sweep.model.layout import MAX_GRAPHED_TOKENS, Batch, Layout, by_example, pack, teacher_forced, to_device
 from cl_sweep.model.lora_adapter import LoraAdapter
 
-# Training frees a larger decoding cache. On a GPU that of the probes stays, since their graphs read it.
-KEPT_CACHE_BYTES = {"cpu": 0, "cuda": 2**30}
+# On a GPU, a decoding cache up to this size stays after its batch, since the probes' graphs read it.
+KEPT_CACHE_BYTES = 2**30
+WIDENED_ROWS = 2**14  # of the head at once, whose whole copy in fp32 may be larger than the free memory
 
 
 def why_plain(compute: ComputeSettings, train: TrainSettings, config: Any, adapter: str = "lora") -> str | None:
@@ -69,7 +70,7 @@ class PackedEngine(PlainEngine):
         return self._pack(batch, teacher_forced(batch))
 
     def answer_logits(self, batch: Batch, layout: Layout) -> Tensor:
-        if self.cache.memory.nbytes > KEPT_CACHE_BYTES[self.device.type]:
+        if self.cache.memory.is_cpu:
             self.cache.release()
         return self.logits(self._hidden(batch, layout, self._pairs()))
 
@@ -86,7 +87,7 @@ class PackedEngine(PlainEngine):
         head = self.model.lm_head
         if features.dtype == head.weight.dtype:
             return head(features)
-        return torch.nn.functional.linear(features, head.weight.to(features.dtype))
+        return torch.cat([features @ rows.to(features.dtype).T for rows in head.weight.split(WIDENED_ROWS)], dim=-1)
 
     def head_inputs(self, batch: Batch) -> Tensor:
         return self.probe(batch, generate=False)[0]
@@ -173,6 +174,8 @@ class PackedEngine(PlainEngine):
             for row, token in zip(self.cache.rows, choose(logits, self.cache.rows).tolist(), strict=True):
                 if goes_on(row):
                     outputs[row].append(token)
+        if not self.cache.memory.is_cpu and self.cache.memory.nbytes > KEPT_CACHE_BYTES:
+            self.cache.release()  # or what follows an evaluation would find the memory full
         return [output[:-1] if output[-1:] == [self.eos] else output for output in outputs]
 
     def _step_all_rows(self, pairs: list[Tensor], news: np.ndarray, live: list[int]) -> Tensor:
