@@ -18,9 +18,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PACK = ROOT / "gpu-pack.tar.gz"
 SECONDS = 570
-TESTS = [
-    f"tests/test_{name}.py" for name in ("gpu", "learner", "engines", "interface", "routing", "state", "t5", "devices")
-]
+TESTED = ("gpu", "learner", "engines", "interface", "routing", "state", "t5", "devices", "adapters")
+TESTS = [f"tests/test_{name}.py" for name in TESTED]
 # Without a GPU, the same steps take a narrow model and fewer examples.
 REHEARSAL_SHAPE = ["vocab_size=49152", "hidden_size=64", "intermediate_size=64", "num_hidden_layers=2", "head_dim=8"]
 REHEARSAL = ["compute.device=cpu", "compute.threads=1", "train.limit=32", "train.epochs=4", "eval.limit=16"]
