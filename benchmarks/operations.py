@@ -17,6 +17,7 @@ from benchmarks.methods import SHORTCUTS, at_the_last_task, method_names
 from benchmarks.qwen3 import SHAPE, save_random_qwen3
 from benchmarks.simulated import Device, simulated_gpu
 from cl_sweep.console import aligned
+from cl_sweep.model.fast.engine import PackedEngine
 from cl_sweep.model.fast.graphs import Graphs
 from cl_sweep.model.tiny import VOCABULARY, tiny_folder
 
@@ -59,7 +60,8 @@ class Counter:
     def _runner(self, graphs: bool, *overrides: str) -> Any:
         # Without graphs on the way, since recording is slow here.
         runner: Any = at_the_last_task([*self.settings, *overrides, "compute.cuda_graphs=false"])
-        runner.learner.engine.training_graphs.is_on = runner.learner.engine.inference_graphs.is_on = graphs
+        if isinstance(engine := runner.learner.engine, PackedEngine):
+            engine.training_graphs.is_on = engine.inference_graphs.is_on = graphs
         return runner
 
     def _mean(self, work: Callable[[], object], times: int = 1) -> Counts:

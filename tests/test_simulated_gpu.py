@@ -72,6 +72,7 @@ def test_a_step_a_probe_and_a_token_stay_within_their_budgets():
     with counting("train.limit=12", layers=2) as counter:
         step, plain_step = counter.step("none", graphs=True), counter.step("none", graphs=False)
         token, probe = counter.token(graphs=False), counter.probe("kl", graphs=False)
+        assert counter.step("osft", graphs=True).launches > plain_step.launches  # on the plain path, which has none
     assert step.waits == plain_step.waits == token.waits == 1 and probe.waits == 2
     assert step.launches <= 100 < plain_step.launches <= 100 + 2 * 70 and 2 * 10 < token.launches <= 30 + 2 * 24
 
