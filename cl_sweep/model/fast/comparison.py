@@ -62,12 +62,13 @@ def _in_fp32(model: Any) -> ExitStack:
     """Each matrix is widened only while it is used, so that any model which can be trained also fits."""
 
     def widened(layer: Any, x: Tensor) -> Tensor:
-        return nn.functional.linear(x.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
+        return nn.functional.linear(x.float(), layer.weight.float(), layer.bias)
 
     undo = ExitStack()
-    for norm in (weight for weight in model.parameters() if weight.dim() == 1):  # T5's round to their weight's type
-        undo.callback(setattr, norm, "data", norm.data)
-        norm.data = norm.data.float()
+    # Biases, and the weights of norms, to whose type T5's round.
+    for vector in (weight for weight in model.parameters() if weight.dim() == 1):
+        undo.callback(setattr, vector, "data", vector.data)
+        vector.data = vector.data.float()
     for layer in model.modules():
         if isinstance(layer, nn.Embedding):
             undo.enter_context(layer.register_forward_hook(lambda _, inputs, output: output.float()))

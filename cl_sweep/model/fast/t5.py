@@ -54,11 +54,12 @@ class PackedT5Engine(Seq2SeqEngine):
         if stack.is_decoder:
             bias = bias + torch.full_like(bias, -torch.inf).triu(1)
         attention = _each_alone if self.device.type == "cpu" else partial(_all_padded, self.device)
-        within, across = attention(layout, layout, bias.contiguous()), attention(layout, layout.source or layout, None)
+        within = attention(layout, layout, bias.contiguous())
+        across = attention(layout, layout.source, None) if layout.source else None
 
         def run(block: Any, hidden: Tensor) -> Tensor:
             hidden = _add_attention(block.layer[0], block.layer[0].SelfAttention, hidden, None, within)
-            if encoded is not None:
+            if across:
                 hidden = _add_attention(block.layer[1], block.layer[1].EncDecAttention, hidden, encoded, across)
             return block.layer[-1](hidden)
 
