@@ -18,8 +18,9 @@ demo: $(READY)
 	$(BIN)/python -m cl_sweep experiment=demo launcher=local $(ARGS)
 	$(BIN)/python analysis/make_tables.py outputs/demo --report --brief
 
+# The many processes that the tests start would otherwise each compile the package.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,20 +1,20 @@
+"""torch is imported inside the fixtures, or xdist's first process would import it before it starts the others."""
+
 import gc
 import os
 import sys
 from contextlib import nullcontext
 
 import pytest
-import torch
-from helpers import Study, settings_of
 from hypothesis import settings
 from shortcuts import shortcuts
 
-from benchmarks.simulated import simulated_gpu
 from cl_sweep.data.streams import Sources
 from cl_sweep.errors import UserError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # imports and configs make many objects, and little garbage
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,8 +34,9 @@ def isolated_environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def repeat_no_slow_step():
-    with shortcuts():
+def repeat_no_slow_step(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    with shortcuts((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "composed"):
         yield
 
 
@@ -60,19 +61,24 @@ def forget_plugins():
     path = list(sys.path)
     yield
     sys.path[:] = path
-    for name, module in list(sys.modules.items()):
-        if name.startswith("my_") and module is not None:
-            del sys.modules[name]
+    for name in [name for name in sys.modules if name.startswith("my_")]:
+        del sys.modules[name]
 
 
 @pytest.fixture
 def study(tmp_path):
+    from helpers import Study
+
     return Study(tmp_path / "outputs")
 
 
 @pytest.fixture
 def gpu():
     """The machine's own, or else a simulated one. Its tests have the mark `gpu`, for `make gpu-check`."""
+    import torch
+
+    from benchmarks.simulated import simulated_gpu
+
     with nullcontext() if torch.cuda.is_available() else simulated_gpu():
         yield "cuda"
 
@@ -84,6 +90,8 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def real_data():
+    from helpers import settings_of
+
     run = settings_of("stream=standard_cl")
     try:
         Sources().load(run, Sources().checksums(run))

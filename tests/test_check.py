@@ -14,6 +14,7 @@ BRIEF = (
     "memory.fraction=0.4",
 )
 SHORT = ("data.max_input_tokens=8", "eval.limit=1", "data.holdout=8", "memory.fraction=0.2", "probe.count=2")
+SHORT += ("train.limit=8", "train.batch_size=2", "eval.matrix=ends")
 
 
 def test_a_sound_method_passes(capsys):
