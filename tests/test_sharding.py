@@ -1,12 +1,13 @@
 """A run that FSDP2 shards over two processes, against the same run in one."""
 
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import plan
-from interruptions import run_until
-from models import TWO_STEPS
+from interruptions import CONTEXT, run_until
+from models import TWO_STEPS, model_folder
 from safetensors.torch import load_file
 
 from cl_sweep.errors import UserError
@@ -31,7 +32,18 @@ RUN = (
 )
 
 
-def test_two_processes_that_are_killed_and_resumed_give_what_one_does(study, capsys):
+@pytest.fixture
+def quick_start(monkeypatch):
+    """For the runs of this process. Those of a child spawn their own."""
+    monkeypatch.setattr("cl_sweep.train.shards.multiprocessing", SimpleNamespace(get_context=lambda _: CONTEXT))
+
+
+def assert_same_model(*runs):
+    weights = [load_file(run.path / "adapter" / "model.safetensors") for run in runs]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+def test_two_processes_that_are_killed_and_resumed_give_what_one_does(quick_start, study, capsys):
     alone = study.run(*RUN, "study=alone")
     assert run_until(study.arguments(*RUN, "launcher.gpus=2"), signal.SIGKILL, "train", 4) == -signal.SIGKILL
     assert study.main(*RUN) == 1 and "began with launcher.gpus=2" in "".join(capsys.readouterr())
@@ -43,8 +55,13 @@ def test_two_processes_that_are_killed_and_resumed_give_what_one_does(study, cap
     for key in ("hash", "replays", "scores"):
         assert sharded.result[key] == alone.result[key]
     assert sharded.tokens == alone.tokens and not (sharded.path / "shards").exists()
-    weights = [load_file(run.path / "adapter" / "model.safetensors") for run in (sharded, alone)]
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+    assert_same_model(sharded, alone)
+
+
+def test_t5_learns_the_same_without_a_warning_and_saves_its_tied_weights_once(quick_start, study, recwarn):
+    t5 = (*TWO_STEPS, f"model.path={model_folder('t5')}", "adapter=full", "method=none", "train.lr=1e-3")
+    assert_same_model(*(study.run(*t5, f"study={count}", f"launcher.gpus={count}") for count in (1, 2)))
+    assert not [warning for warning in recwarn if "FSDP2" in str(warning.message)]
 
 
 @pytest.mark.parametrize(("ours", "theirs", "expected"), [(3, [1, 2], 2), (2, [2, 3], 2), (1, [], None)])

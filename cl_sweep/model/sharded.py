@@ -1,5 +1,6 @@
 """adapter=full on several GPUs. FSDP2 shards the model, and the vector of weights is a DTensor of those shards."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,7 +65,9 @@ class ShardedAdapter(FullAdapter):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        with implicit_replication(), _WholeResults():
+        with implicit_replication(), _WholeResults(), warnings.catch_warnings():
+            # The view is the position bias, which no block edits.
+            warnings.filterwarnings("ignore", message=r"FSDP2-wrapped module \(\w+T5Block\) returned a view")
             yield
 
     @torch.no_grad()
@@ -100,7 +103,11 @@ class ShardedAdapter(FullAdapter):
         return [self._joined([self._shard_of(weight) for weight in model.parameters()])]
 
     def _whole_weights(self) -> dict[str, Any]:
-        return get_model_state_dict(self.backbone, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        whole = get_model_state_dict(self.backbone, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        # It copies a tied weight for each of its names, and each copy would be saved.
+        named = list(self.backbone.named_parameters(remove_duplicate=False))
+        one_name = {weight: name for name, weight in named}
+        return whole | {name: whole[one_name[weight]] for name, weight in named if name in whole}
 
     def for_checkpoint(self, state: Any) -> Any:
         return tree_map_only(DTensor, lambda vector: {"own part": vector.to_local()}, state)
