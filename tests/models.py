@@ -42,6 +42,7 @@ CONFIGS = {
     "one block": lambda: transformers.LlamaConfig(**SHAPE | {"num_hidden_layers": 1}),
     "qwen2": lambda: transformers.Qwen2Config(**SHAPE),
     "mistral": lambda: transformers.MistralConfig(**SHAPE, sliding_window=100),
+    "phi": lambda: transformers.PhiConfig(**SHAPE),
     "capped": lambda: transformers.Gemma2Config(**SHAPE, head_dim=16, final_logit_softcapping=2.0),
     "gpt2": lambda: transformers.GPT2Config(
         n_embd=32,

@@ -51,7 +51,6 @@ OTHERS = {
         mm_tokens_per_image=4,
     ),
     "olmo2": lambda: transformers.Olmo2Config(**SHAPE),
-    "phi": lambda: transformers.PhiConfig(**SHAPE),
     "phi3": lambda: transformers.Phi3Config(**SHAPE, pad_token_id=EOS),
     "qwen3 experts": lambda: transformers.Qwen3MoeConfig(**EXPERTS, num_experts=4),
     # Three blocks, as PEFT shortens a list of twenty names or more.

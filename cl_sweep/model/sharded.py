@@ -66,8 +66,9 @@ class ShardedAdapter(FullAdapter):
     @contextmanager
     def working(self) -> Iterator[None]:
         with implicit_replication(), _WholeResults(), warnings.catch_warnings():
-            # The view is the position bias, which no block edits.
-            warnings.filterwarnings("ignore", message=r"FSDP2-wrapped module \(\w+T5Block\) returned a view")
+            # These views are T5's position bias and the logits of a head with a bias, which nothing edits.
+            modules = rf"\w+T5Block|{type(self.backbone).__name__}"
+            warnings.filterwarnings("ignore", message=rf"FSDP2-wrapped module \(({modules})\) returned a view")
             yield
 
     @torch.no_grad()
