@@ -156,6 +156,27 @@ def test_a_long_sweep_has_one_table_and_each_row_meets_its_own_baseline(tables):
     assert set(tables.frame("table1")["runs"]) == {1}
 
 
+def test_a_namesake_of_a_swept_method_shows_its_own_training(tables):
+    for strength, lr in ((1, 1), (1, 2), (5, 3)):
+        tables.runs.add("m", 50, settings={"method.algorithm.strength": strength, "train.lr": lr})
+    [group] = tables.runs.groups()
+    assert [row.label for row in group.rows] == [
+        "m [strength=1, train.lr=1]",
+        "m [strength=1, train.lr=2]",
+        "m [strength=5, train.lr=3]",
+    ]
+
+
+@pytest.mark.parametrize("options", [(), ("--baseline", "Replay baseline")])
+def test_a_swept_baseline_is_found_by_its_label_and_not_taken_for_its_variant(tables, options):
+    for lr in (1, 2):
+        tables.runs.add("baseline", 10 * lr, settings={"train.lr": lr}, label="Replay baseline")
+    tables.runs.add("m", 50, settings={"train.lr": 1})
+    tables.runs.add("baseline", 50, settings={"train.lr": 2, "method.speed": 2}, label="Replay baseline (speed 2)")
+    tables.of_runs(*options)
+    assert tables.rows("comparisons", "method", "difference") == [["Replay baseline (speed 2)", 30], ["m", 40]]
+
+
 def test_a_control_is_not_compared_with_a_reference_that_was_trained_otherwise(tables):
     tables.runs.add("reference", 50)
     tables.runs.add("control", 50, settings={"method.match": {"name": "reference"}, "train.lr": 1})

@@ -36,6 +36,7 @@ def baseline_rows(group: Group, wanted: str | None) -> list[Any]:
     label, name = (wanted, wanted) if wanted else (BASELINE_LABEL, BASELINE)
     return (
         [row for row in group.rows if row.label == label]
+        or [row for row in group.rows if row.label.startswith(f"{label} [")]  # with the settings of a sweep
         or [row for row in group.rows if row.method == name]
         or [row for row in group.rows if folded(row.label) == folded(label) or folded(row.method) == folded(name)]
     )

@@ -59,8 +59,12 @@ def _may_share_tables(runs: pd.DataFrame) -> bool:
 
 
 def _common_settings(runs: pd.DataFrame) -> dict[str, Any]:
+    return json.loads(runs["setting"].iloc[0]) | _common_training(runs)
+
+
+def _common_training(runs: pd.DataFrame) -> dict[str, Any]:
     trainings = [json.loads(training) for training in runs["training"].unique()]
-    return json.loads(runs["setting"].iloc[0]) | trainings[0] | dict.fromkeys(differing_keys(trainings), "several")
+    return trainings[0] | dict.fromkeys(differing_keys(trainings), "several")
 
 
 def distinct_names(named: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
@@ -163,10 +167,11 @@ def _settle_labels(runs: pd.DataFrame) -> list[str]:
     trainings = runs.groupby(["stream", "method_settings"])["training"].transform("nunique")
     is_swept = trainings.groupby(runs["method_settings"]).transform("max") > 1
     methods = runs.groupby(["method_settings", runs["training"].where(is_swept, "{}")], sort=False)
-    named, problems = [], []
+    named, problems, swept_labels = [], [], set(runs["label"][is_swept].map(folded))
     for key, members in methods:
         _, label = max(zip(members["labelled"], members["label"], strict=True))
-        named.append((label, json.loads(str(key[0])) | json.loads(str(key[1]))))
+        training = _common_training(members) if folded(label) in swept_labels else {}
+        named.append((label, json.loads(str(key[0])) | training))
         if members["label"].nunique() > 1:
             problems.append(f"Joined: {listed(members['label'], '; ')} are one method, shown by its newest label.")
     runs["label"] = methods.ngroup().map(dict(enumerate(distinct_names(named))))
