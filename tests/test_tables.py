@@ -49,6 +49,11 @@ def test_the_worked_example_and_one_order_shows_no_spread(tables):
     assert "s m 73.33 17.50 67.78 – 1" in output
 
 
+def test_a_task_that_ends_at_its_best_counts_against_forgetting(tables):
+    tables.csv(HEADER + scores("m", rows=((60,), (70, 80), (90, 76, 50))))
+    assert tables.rows("learning", "forgetting") == [[(70 - 90 + 80 - 76) / 2]]
+
+
 def test_a_cell_is_the_sample_deviation_over_orders_after_averaging_seeds(tables):
     runs = [with_op("m", 69, 1, 1), with_op("m", 71, 1, 2), with_op("m", 72, 2), with_op("m", 74, 3)]
     assert "s m 72.00 ± 2.00 -18.00 ± 2.00 81.00 – 3 4" in tables.csv(HEADER + "".join(runs))

@@ -40,8 +40,9 @@ COSTS = {
 def learning(blocks: pd.DataFrame) -> Table:
     rows = means(blocks, list(LEARNING))
     note = (
-        "Forgetting is the mean fall of the earlier tasks from their best score. Average is the mean, over the stages, "
-        "of the tasks seen so far. Both need eval.matrix=full or all. Invalid labels are counted at the end."
+        "Forgetting is the mean fall of the earlier tasks from their best score before the last stage. Average is the "
+        "mean, over the stages, of the tasks seen so far. Both need eval.matrix=full or all. Invalid labels are "
+        "counted at the end."
     )
     cells = {title: rows[key].map(number) for key, title in LEARNING.items()}
     return of_means("learning", "Learning and forgetting", rows, cells, [note])

@@ -91,7 +91,7 @@ class Run:
             "bwt": backward_transfer(scores.tolist()),
             "fwt": forward_transfer(scores.tolist(), untrained.tolist()),
             "fwt_raw": fmean(scores.diagonal(1)),
-            "forgetting": fmean(scores[at:, at].max() - scores[-1, at] for at in range(len(scores) - 1)),
+            "forgetting": fmean(scores[at:-1, at].max() - scores[-1, at] for at in range(len(scores) - 1)),
             "average": fmean(fmean(row[: at + 1]) for at, row in enumerate(scores)),
         }
 
