@@ -23,13 +23,24 @@ def runs(tmp_path):
 
 def drawn(runs):
     [section] = make_sections(runs.groups(), Question(None, "op", 1, "pair"), published=False)
-    looks = {label: {"color": "k", "marker": "o"} for label in section.group.runs["label"]}
+    looks = figures.method_looks(section.group.runs)
     return {each.name: each for each in html.draw(section, "s", looks)}
 
 
 def heights(panel):
     """Of the lines that have error bars."""
     return [[None if np.isnan(y) else pytest.approx(y) for y in bars[0].get_ydata()] for bars in panel.containers]
+
+
+def test_a_built_in_method_looks_the_same_beside_any_others_and_no_two_rows_share_a_colour(runs):
+    runs.add("olora", 50)
+    alone = figures.method_looks(runs.groups()[0].runs)
+    for method in "none", "ewc", "mine":
+        runs.add(method, 60)
+    runs.add("olora", 70, label="olora, stronger", settings={"method.strength": 5})
+    among = figures.method_looks(runs.groups()[0].runs)
+    assert among["olora"] == alone["olora"]
+    assert len({look["color"] for look in among.values()}) == 5
 
 
 def test_the_page_opens_with_the_problems_and_the_verdicts_and_not_with_a_larger_tuning_grid(tmp_path, capsys):

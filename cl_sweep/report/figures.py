@@ -3,15 +3,16 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, count
 from typing import Any, NamedTuple
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from cl_sweep.compose.files import CONF
+from cl_sweep.report.clock_study import ROWS
 from cl_sweep.report.runs import UNTRAINED, describe_trials, in_blocks, listed, means, records
 from cl_sweep.report.statistics import LEVEL
 from cl_sweep.report.tables import SPREAD, against
@@ -28,7 +29,15 @@ STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
 }
-COLOURS = list(matplotlib.colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)]))  # the strong ones first
+# One for each built-in method. After the first four, each lies farthest in CIELAB from those before it.
+PALETTE = """
+    #7f7f7f #111111 #0072b2 #d55e00 #9fd720 #ff28a7 #480097 #00dfaf #006808 #871030
+    #e7afff #e7bf78 #30d7ff #684800 #f78087 #0070ff #502860 #cf68f7 #ef1040 #ffb700
+    #878f10 #005040 #00b748 #a7cfb7 #af6097 #009787 #9f088f #e7b7bf #97cf78 #584038
+    #78afff #9f1000 #b77848 #0048a7 #004060 #8f78d7 #688750 #cf2868 #284000 #bf8708
+"""
+COLOURS = PALETTE.split()
+MARKERS = "osD^vPX<>"  # their number shares no factor with that of the colours, so a pair takes long to come round
 MAX_METHODS, MAX_LINES, MAX_NAMED_TASKS = 36, 60, 20
 
 Looks = dict[str, dict[str, Any]]  # by label, its colour and marker
@@ -39,6 +48,20 @@ class Drawn(NamedTuple):
     title: str
     caption: str
     figure: Figure
+
+
+def method_looks(runs: pd.DataFrame) -> Looks:
+    """A built-in method looks the same whichever others are shown. Its variants, and users' own, take free places."""
+    built_in = list(dict.fromkeys([*ROWS, *sorted(path.stem for path in (CONF / "method").glob("*.yaml"))]))
+    rows = runs.drop_duplicates("label")
+    plain = rows[rows["method"].isin(built_in) & ~rows["is_combined"]].drop_duplicates("method")
+    places = {run.label: built_in.index(run.method) for run in records(plain)}
+    free = (place for place in count() if place not in places.values())
+    places |= {label: next(free) for label in rows["label"] if label not in places}
+    return {
+        label: {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)]}
+        for label, place in places.items()
+    }
 
 
 def shared_runs(runs: pd.DataFrame, one: str | None = None) -> tuple[pd.DataFrame, str]:

@@ -5,10 +5,10 @@ import io
 import warnings
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
-from itertools import cycle
 
 import jinja2
 import matplotlib
+import pandas as pd
 from matplotlib.figure import Figure
 
 from cl_sweep.report import figures
@@ -20,10 +20,7 @@ from cl_sweep.store.folder import slug
 
 def report_files(sections: Sequence[Section], problems: Sequence[str]) -> dict[str, bytes]:
     """Drawing may add to a group's problems, so it comes before they are shown."""
-    labels = dict.fromkeys(label for section in sections for label in section.group.runs["label"])
-    # The number of markers shares no factor with that of the colours, so a pair takes long to come round.
-    styles = zip(labels, cycle(figures.COLOURS), cycle("osD^vPX<>"))
-    looks = {label: {"color": colour, "marker": marker} for label, colour, marker in styles}
+    looks = figures.method_looks(pd.concat(section.group.runs for section in sections))
     files, chapters = dict[str, bytes](), []
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing")
