@@ -41,7 +41,7 @@ def take_step(learner, batch, optimizer, lr):
 def test_loss_gradients_and_outputs_equal_transformers(architecture, device):
     options, batch = (model_folder(architecture), "lora.dropout=0", "model.precision=fp32"), mixed_batch(5)
     learner, plain = learner_for(*options, f"compute.device={device}"), learner_for(*options, "compute.path=plain")
-    assert learner.engine.name == ("plain" if architecture in ("mixed", "capped", "gpt2") else "fast")
+    assert learner.engine.name == ("plain" if architecture in ("mixed", "phi", "capped", "gpt2") else "fast")
     assert_same(gradient(learner, batch), reference_gradient(plain, batch))
     assert learner.generate_tokens(batch) == [reference_output(plain, item) for item in batch]
 
