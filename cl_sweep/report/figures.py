@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cl_sweep.compose.files import CONF
+from cl_sweep.compose.files import ConfigFiles
 from cl_sweep.report.clock_study import ROWS
 from cl_sweep.report.runs import UNTRAINED, describe_trials, in_blocks, listed, means, records
 from cl_sweep.report.statistics import LEVEL
@@ -52,7 +52,7 @@ class Drawn(NamedTuple):
 
 def method_looks(runs: pd.DataFrame) -> Looks:
     """A built-in method looks the same whichever others are shown. Its variants, and users' own, take free places."""
-    built_in = list(dict.fromkeys([*ROWS, *sorted(path.stem for path in (CONF / "method").glob("*.yaml"))]))
+    built_in = list(dict.fromkeys([*ROWS, *ConfigFiles([], None).options("method")]))
     rows = runs.drop_duplicates("label")
     plain = rows[rows["method"].isin(built_in) & ~rows["is_combined"]].drop_duplicates("method")
     places = {run.label: built_in.index(run.method) for run in records(plain)}
